@@ -1,0 +1,63 @@
+"""Scalar bodies of the Schur recursion on one matrix, and of the solves with its factor.
+
+The recursion takes the leading block [lo, hi), factors its columns with `pivot` and `column`,
+and replaces the rest by its Schur complement with `complement`. It works in place on the lower
+triangle and leaves the Cholesky factor L there. Calls that differ only in the row `i` (and, for
+`complement`, the column) are independent.
+"""
+
+import math
+
+import numpy as np
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+from .rules import SMALLEST_PIVOT
+
+Floats = NDArray[np.float64]
+
+
+@register_jitable(fastmath={"contract"})
+def complement(A: Floats, i: int, j: int, lo: int, hi: int) -> None:
+    """Remove from entry (i, j) what the factored columns [lo, hi) account for."""
+    total = A[i, j]
+    for k in range(np.uint64(lo), np.uint64(hi)):  # unsigned: no code for negative indices
+        total -= A[i, k] * A[j, k]
+    A[i, j] = total
+
+
+@register_jitable
+def pivot(A: Floats, j: int, lo: int) -> bool:
+    """Factor diagonal entry j. A pivot that vanishes becomes 1, so that all stays finite."""
+    complement(A, j, j, lo, j)
+    positive = bool(A[j, j] > SMALLEST_PIVOT)
+    A[j, j] = math.sqrt(A[j, j]) if positive else 1.0
+    return positive
+
+
+@register_jitable
+def column(A: Floats, i: int, j: int, lo: int) -> None:
+    """Factor entry (i, j) below pivot j, and clear its mirror image."""
+    complement(A, i, j, lo, j)
+    A[i, j] /= A[j, j]
+    A[j, i] = 0.0
+
+
+@register_jitable(fastmath={"reassoc", "contract"})
+def forward(L: Floats, v: Floats) -> None:
+    """Replace v by L⁻¹v."""
+    for i in range(v.shape[0]):
+        total = 0.0
+        for k in range(i):
+            total += L[i, k] * v[k]
+        v[i] = (v[i] - total) / L[i, i]
+
+
+@register_jitable(fastmath={"contract"})
+def backward(L: Floats, v: Floats) -> None:
+    """Replace v by L⁻ᵀv."""
+    for i in range(v.shape[0] - 1, -1, -1):
+        solved = v[i] / L[i, i]
+        v[i] = solved
+        for k in range(i):
+            v[k] -= L[i, k] * solved

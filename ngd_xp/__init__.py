@@ -1,0 +1,26 @@
+"""Exact, sample-free Fisher matrices and natural gradients for one-hidden-layer networks."""
+
+from . import optim, paper
+from ._activations import Activation
+from ._errors import DivergenceError, IllConditionedWarning, SingularFisherError
+from ._fisher import Fisher, FisherInverse, cramer_rao_bound, fisher
+from ._network import Perceptron
+from ._train import TrainResult, train
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Activation",
+    "DivergenceError",
+    "Fisher",
+    "FisherInverse",
+    "IllConditionedWarning",
+    "Perceptron",
+    "SingularFisherError",
+    "TrainResult",
+    "cramer_rao_bound",
+    "fisher",
+    "optim",
+    "paper",
+    "train",
+]

@@ -1,0 +1,169 @@
+"""Activations on arrays. Derivatives keep their relative accuracy far into the tails."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._backend import NUMPY, Array, Backend, rules
+from ._checks import as_floats
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    """An activation of your own.
+
+    Parameters
+    ----------
+    value, derivative : callable
+        φ and φ′, elementwise on arrays of the network's namespace. φ must be continuous.
+    kinks : sequence of float
+        The points at which φ′ or a higher derivative jumps. Zero need not be listed.
+
+    Notes
+    -----
+    `fisher` checks the derivative against the value, and looks for kinks that are not listed.
+
+    Examples
+    --------
+    >>> import numpy as np, ngd_xp as ngd
+    >>> hardtanh = ngd.Activation(
+    ...     lambda h: np.clip(h, -1, 1), lambda h: np.abs(h) < 1, kinks=(-1, 1)
+    ... )
+    >>> ngd.fisher(ngd.Perceptron([[1.0], [0.0]], activation=hardtanh)).diagonal().round(4)
+    array([0.1987, 0.6827])
+    """
+
+    value: Callable[[Array], Array]
+    derivative: Callable[[Array], Array]
+    kinks: Sequence[float] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("value", "derivative"):
+            if not callable(getattr(self, name)):
+                raise TypeError(f"{name} must be a function, got {getattr(self, name)!r}.")
+        kinks = as_floats("kinks", self.kinks, NUMPY, np.float64)
+        object.__setattr__(self, "kinks", tuple(np.unique(kinks).tolist()))
+
+
+class Builtin(NamedTuple):
+    """A built-in activation: its number in the kernels, and where its quadrature panels end."""
+
+    kind: int
+    edges: NDArray[np.float64]
+    value: Callable[[Backend, Array], Array]
+    derivative: Callable[[Backend, Array], Array]
+
+
+def _logistic(backend: Backend, h: Array) -> Array:
+    xp = backend.xp
+    decay = xp.exp(-xp.abs(h))
+    return xp.where(h > 0, xp.ones_like(h), decay) / (1 + decay)
+
+
+def _logistic_slope(backend: Backend, h: Array) -> Array:
+    decay = backend.xp.exp(-backend.xp.abs(h))
+    return decay / (1 + decay) ** 2
+
+
+def _softplus(backend: Backend, h: Array) -> Array:
+    xp = backend.xp
+    return backend.at_least(h, 0.0) + xp.log1p(xp.exp(-xp.abs(h)))
+
+
+def _density(backend: Backend, h: Array) -> Array:
+    return backend.xp.exp(-0.5 * h * h) / math.sqrt(2 * math.pi)
+
+
+def _cdf(backend: Backend, h: Array) -> Array:
+    return backend.erfc(-math.sqrt(0.5) * h) / 2
+
+
+def _around_zero(*edges: float) -> NDArray[np.float64]:
+    return np.array([*(-edge for edge in reversed(edges)), 0.0, *edges])
+
+
+# Panels widen with their distance from the poles at ±iπ/2 (tanh) or ±iπ, and end where φ′ is
+# constant to rounding.
+_TANH_EDGES = _around_zero(1.75, 5.0, 11.0, 20.0)
+_LOGISTIC_EDGES = 2 * _TANH_EDGES
+_GAUSSIAN_EDGES = _around_zero(2.5, 5.0, 7.5, 10.0)
+
+BUILTINS = {
+    "tanh": Builtin(
+        rules.TANH,
+        _TANH_EDGES,
+        lambda backend, h: backend.xp.tanh(h),
+        lambda backend, h: 4 * _logistic_slope(backend, 2 * h),
+    ),
+    "bipolar": Builtin(
+        rules.BIPOLAR,
+        _LOGISTIC_EDGES,
+        lambda backend, h: backend.xp.tanh(h / 2),
+        lambda backend, h: 2 * _logistic_slope(backend, h),
+    ),
+    "logistic": Builtin(rules.LOGISTIC, _LOGISTIC_EDGES, _logistic, _logistic_slope),
+    "erf": Builtin(
+        rules.ERF,
+        _GAUSSIAN_EDGES,
+        lambda backend, h: backend.erf(math.sqrt(0.5) * h),
+        lambda backend, h: 2 * _density(backend, h),
+    ),
+    "relu": Builtin(
+        rules.RELU,
+        _around_zero(),
+        lambda backend, h: backend.at_least(h, 0.0),
+        lambda backend, h: backend.cast(h > 0, h.dtype),
+    ),
+    "softplus": Builtin(rules.SOFTPLUS, _LOGISTIC_EDGES, _softplus, _logistic),
+    "gelu": Builtin(
+        rules.GELU,
+        _GAUSSIAN_EDGES,
+        lambda backend, h: h * _cdf(backend, h),
+        lambda backend, h: _cdf(backend, h) + h * _density(backend, h),
+    ),
+}
+
+AnyActivation = str | Activation
+
+
+def check_activation(activation: Any) -> AnyActivation:
+    if isinstance(activation, Activation):
+        return activation
+    if isinstance(activation, str) and activation in BUILTINS:
+        return str(activation)
+    error = ValueError if isinstance(activation, str) else TypeError
+    raise error(
+        f"activation must be one of {', '.join(map(repr, BUILTINS))}, or an "
+        f"ngd.Activation(value, derivative); got {activation!r}."
+    )
+
+
+def _call_user(activation: Activation, name: str, backend: Backend, h: Array) -> Array:
+    xp = backend.xp
+    result = xp.asarray(getattr(activation, name)(h), device=backend.device)
+    if result.shape != h.shape:
+        raise ValueError(
+            f"The activation's {name} must work elementwise: given shape {tuple(h.shape)}, it "
+            f"returned shape {tuple(result.shape)}."
+        )
+    if not xp.isdtype(result.dtype, ("bool", "integral", "real floating")):
+        raise TypeError(f"The activation's {name} must return real numbers, got {result.dtype}.")
+    return backend.cast(result, h.dtype)
+
+
+def value(activation: AnyActivation, backend: Backend, h: Array) -> Array:
+    """φ(h)."""
+    if isinstance(activation, str):
+        return BUILTINS[activation].value(backend, h)
+    return _call_user(activation, "value", backend, h)
+
+
+def derivative(activation: AnyActivation, backend: Backend, h: Array) -> Array:
+    """φ′(h)."""
+    if isinstance(activation, str):
+        return BUILTINS[activation].derivative(backend, h)
+    return _call_user(activation, "derivative", backend, h)

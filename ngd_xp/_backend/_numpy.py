@@ -1,0 +1,124 @@
+"""NumPy arrays: the Numba kernels, LAPACK and SciPy. Each is imported on first use."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ngd_xp_kernels import rules
+
+from ._portable import Array, Backend
+
+# Measured crossovers; benchmarks/crossover.py repeats the first.
+_LAPACK_SIZE = 48  # from this order on, LAPACK factors faster than the Schur kernel
+_LAPACK_WORK = 2**22  # from this size²·columns on, it substitutes faster for many columns
+_CACHED_ENTRIES = 2**16  # a slab of this many entries stays in cache between two products
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    from ngd_xp_kernels import cpu
+
+    return cpu
+
+
+def _plain(x: Array) -> NDArray[np.float64]:
+    """The one array type that the kernels are compiled for."""
+    flags = x.flags
+    return x if flags.c_contiguous and flags.writeable else np.array(x, order="C")  # type: ignore[no-any-return]
+
+
+def _lapack_cholesky(A: Array) -> tuple[Array, Array]:
+    """NumPy's LAPACK, as SciPy's has a second thread pool that would fight the first."""
+    try:
+        L = np.linalg.cholesky(A)
+    except np.linalg.LinAlgError:
+        if len(A) == 1:
+            return np.eye(A.shape[-1])[None], np.zeros(1, dtype=bool)
+        halves = zip(*map(_lapack_cholesky, np.array_split(A, 2)), strict=True)
+        L, positive = map(np.concatenate, halves)
+        return L, positive
+    return L, L.diagonal(axis1=1, axis2=2).min(axis=1) ** 2 > rules.SMALLEST_PIVOT
+
+
+class NumpyBackend(Backend):
+    def __str__(self) -> str:
+        return "numpy"
+
+    def __reduce__(self) -> str:
+        return "NUMPY"
+
+    def read(self, x: Array) -> NDArray[Any]:
+        return np.asarray(x)
+
+    def put(self, host: Any, dtype: Any = None) -> Array:
+        return np.asarray(host, dtype=np.float64 if dtype is None else dtype)
+
+    def at_least(self, x: Array, floor: float) -> Array:
+        return np.maximum(x, floor)
+
+    def copy(self, x: Array, dtype: Any) -> Array:
+        return np.array(x, dtype=dtype, order="C")
+
+    def protect(self, x: Array) -> Array:
+        return np.broadcast_to(x, x.shape)  # a read-only view
+
+    def finite(self, x: Array) -> bool:
+        # A dot product is the quickest pass over a large array, and allocates nothing.
+        if x.flags.c_contiguous and np.isfinite(np.vdot(x, x)):
+            return True
+        return bool(np.isfinite(x).all())
+
+    def erfc(self, x: Array) -> Array:
+        from scipy.special import erfc
+
+        return erfc(x)
+
+    def erf(self, x: Array) -> Array:
+        from scipy.special import erf
+
+        return erf(x)
+
+    def cholesky(self, A: Array, block: int) -> tuple[Array, Array]:
+        if A.shape[-1] >= _LAPACK_SIZE:
+            return _lapack_cholesky(A)
+        A = _plain(A)
+        return A, _kernels().factor(A, block)
+
+    def substitute(self, L: Array, V: Array, transposed: bool = False) -> Array:
+        solution = np.array(V, order="C")
+        if V.shape[1] >= 8 and V.shape[1] * V.shape[2] ** 2 >= _LAPACK_WORK:
+            from scipy.linalg import solve_triangular
+
+            for factor, rows in zip(L, solution, strict=True):
+                rows[...] = solve_triangular(
+                    factor, rows.T, trans=int(transposed), lower=True, check_finite=False
+                ).T
+        else:
+            _kernels().substitute(_plain(L), solution, transposed)
+        return solution
+
+    def combine(self, K: Array, V: Array, Y: Array, frame: Array, tail: Array) -> Array:
+        batch, k, m, n = V.shape
+        if m * n <= _CACHED_ENTRIES:
+            return super().combine(K, V, Y, frame, tail)
+        out = np.empty((batch, k, m * n + tail.shape[-1]), dtype=V.dtype)
+        out[..., m * n :] = tail
+        weights = out[..., : m * n].reshape(V.shape, copy=False)
+        step = max(_CACHED_ENTRIES // m, 1024)
+        for start in range(0, n, step):
+            slab = np.s_[..., start : start + step]
+            np.matmul(K, V[slab], out=weights[slab])
+            weights[slab] += Y @ frame[slab]
+        return out
+
+    def compiled_tables(
+        self, kind: int, edges: NDArray[np.float64], s: Array, b: Array, U: Array, rho: Array
+    ) -> tuple[Array, Array]:
+        tables, moments = _kernels().coefficient_tables(kind, edges, *map(_plain, (s, b, U, rho)))
+        return tables, moments
+
+
+NUMPY = NumpyBackend(np, "cpu")

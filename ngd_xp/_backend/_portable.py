@@ -1,0 +1,136 @@
+"""What the array API standard lacks, written in the standard. Everything stays on its device."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ngd_xp_kernels import rules
+
+Array: TypeAlias = Any
+
+_ERFC_CENTRE = 3.75
+
+
+@functools.cache
+def _erfc_series() -> list[float]:
+    """Chebyshev coefficients of (1 + 2x)·exp(x²)·erfc(x) in t = (x − centre)/(x + centre)."""
+    from scipy.fft import dct
+    from scipy.special import erfcx
+
+    count = 24
+    x = _ERFC_CENTRE / np.tan(np.pi * (np.arange(count) + 0.5) / (2 * count)) ** 2
+    series = dct((1 + 2 * x) * erfcx(x)) / count
+    series[0] /= 2
+    return [float(term) for term in series]
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An array namespace and a device. Subclasses replace operations with faster ones.
+
+    Matrices are stacks with one leading batch axis, and right-hand sides are their rows.
+    """
+
+    xp: Any
+    device: Any
+
+    def __str__(self) -> str:
+        return f"{self.xp.__name__.removeprefix('array_api_compat.')} on {self.device}"
+
+    def read(self, x: Array) -> NDArray[Any]:
+        """Copy a small array to the host. This is the only way that values leave the device."""
+        return np.from_dlpack(x, device="cpu")
+
+    def put(self, host: Any, dtype: Any = None) -> Array:
+        """Copy host data to the device, as float64 unless told otherwise."""
+        dtype = self.xp.float64 if dtype is None else dtype
+        return self.xp.asarray(np.array(host, order="C"), dtype=dtype, device=self.device)
+
+    def cast(self, x: Array, dtype: Any = None) -> Array:
+        """`x` as `dtype`, by default float64, with no needless copy."""
+        dtype = self.xp.float64 if dtype is None else dtype
+        return x if x.dtype == dtype else self.xp.astype(x, dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any = None) -> Array:
+        dtype = self.xp.float64 if dtype is None else dtype
+        return self.xp.zeros(shape, dtype=dtype, device=self.device)
+
+    def eye(self, size: int) -> Array:
+        return self.xp.eye(size, dtype=self.xp.float64, device=self.device)
+
+    def at_least(self, x: Array, floor: float) -> Array:
+        return self.xp.where(x < floor, self.xp.full_like(x, floor), x)
+
+    def copy(self, x: Array, dtype: Any) -> Array:
+        """A copy that shares nothing with `x`."""
+        return self.xp.astype(x, dtype, copy=True)
+
+    def protect(self, x: Array) -> Array:
+        """`x` in a form through which a caller cannot change it."""
+        return self.copy(x, x.dtype)
+
+    def finite(self, x: Array) -> bool:
+        return bool(self.read(self.xp.all(self.xp.isfinite(x))))
+
+    def erfc(self, x: Array) -> Array:
+        xp = self.xp
+        size = xp.abs(x)
+        t = (size - _ERFC_CENTRE) / (size + _ERFC_CENTRE)
+        first, *rest = _erfc_series()
+        near = far = xp.zeros_like(x)
+        for term in reversed(rest):
+            near, far = 2 * t * near - far + term, near
+        tail = (t * near - far + first) / (1 + 2 * size) * xp.exp(-size * size)
+        return xp.where(x < 0, 2 - tail, tail)
+
+    def erf(self, x: Array) -> Array:
+        xp = self.xp
+        small = xp.abs(x) < 0.5
+        square = xp.where(small, x * x, xp.zeros_like(x))
+        taylor = xp.zeros_like(x)
+        for k in reversed(range(12)):
+            taylor = 1 / (math.factorial(k) * (2 * k + 1)) - square * taylor
+        return xp.where(small, 2 / math.sqrt(math.pi) * x * taylor, 1 - self.erfc(x))
+
+    def cholesky(self, A: Array, block: int) -> tuple[Array, Array]:
+        """The lower factors of matrices with unit diagonal, and which were positive definite.
+
+        A may be overwritten. A matrix that fails still gets a finite, invertible factor. `block`
+        is the size of one unit's block; this version halves the matrix instead, for fewer calls.
+        """
+        xp = self.xp
+        if A.shape[-1] == 1:
+            positive = A > rules.SMALLEST_PIVOT
+            return xp.sqrt(xp.where(positive, A, xp.ones_like(A))), positive[:, 0, 0]
+        half = A.shape[-1] // 2
+        top, top_positive = self.cholesky(A[:, :half, :half], block)
+        side = self.substitute(top, A[:, half:, :half])
+        rest, rest_positive = self.cholesky(A[:, half:, half:] - side @ side.mT, block)
+        upper = xp.concat([top, xp.zeros_like(side.mT)], axis=-1)
+        lower = xp.concat([side, rest], axis=-1)
+        return xp.concat([upper, lower], axis=-2), top_positive & rest_positive
+
+    def substitute(self, L: Array, V: Array, transposed: bool = False) -> Array:
+        """L⁻¹v, or L⁻ᵀv, for each row v of V."""
+        xp = self.xp
+        if transposed:
+            return xp.linalg.solve(L.mT, V.mT).mT
+        # Reversed, L is upper triangular, so the pivoted LU behind `solve` swaps no rows.
+        reversed_solution = xp.linalg.solve(xp.flip(L, axis=(-2, -1)), xp.flip(V.mT, axis=-2))
+        return xp.flip(reversed_solution, axis=-2).mT
+
+    def combine(self, K: Array, V: Array, Y: Array, frame: Array, tail: Array) -> Array:
+        """K @ V + Y @ frame, flattened to (B, k, m·n) and followed by `tail`."""
+        weights = K @ V + Y @ frame
+        batch, k, m, n = V.shape
+        return self.xp.concat([self.xp.reshape(weights, (batch, k, m * n)), tail], axis=-1)
+
+    def compiled_tables(
+        self, kind: int, edges: NDArray[np.float64], s: Array, b: Array, U: Array, rho: Array
+    ) -> tuple[Array, Array] | None:
+        """The tables and moments of a built-in activation, or None if there is no kernel."""
+        return None

@@ -1,0 +1,141 @@
+"""Turn what the caller passed into checked arrays and numbers."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from ._backend import NUMPY, Array, Backend, backend_of
+from ._errors import TooLargeError
+
+MAX_ENTRIES = 2**28  # of any dense matrix, over the whole batch: 2 GiB in float64
+
+
+def _bad_dtype(name: str, dtype: Any) -> TypeError:
+    return TypeError(
+        f"{name} must hold real numbers as float32, float64 or integers, got dtype {dtype}. "
+        "Convert it to float64."
+    )
+
+
+def _host_array(name: str, value: Any) -> Array:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries. Fill them in or remove them.")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+    if array.dtype.kind in "biu":
+        return array.astype(np.float64)
+    if array.dtype.kind == "O":
+        raise TypeError(
+            f"{name} must be a dense array of real numbers, got {type(value).__name__} with "
+            "dtype object. Convert it to a float64 array."
+        )
+    if array.dtype.kind != "f" or array.itemsize not in (4, 8):
+        raise _bad_dtype(name, array.dtype)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def shared_backend(**values: Any) -> tuple[Backend, Any]:
+    """The back end of the first array among `values`, and the dtype that lists take beside it."""
+    found = [(value, backend_of(value)) for value in values.values()]
+    for value, backend in found:
+        if backend is not None:
+            xp = backend.xp
+            dtype = value.dtype.newbyteorder("=") if backend is NUMPY else value.dtype
+            return backend, xp.float32 if dtype == xp.float32 else xp.float64
+    return NUMPY, np.float64
+
+
+def as_floats(name: str, value: Any, backend: Backend, dtype: Any) -> Array:
+    """`value` as a finite float32 or float64 array of `backend`. It may share memory with `value`.
+
+    An array keeps its floating dtype. Numbers and lists take `dtype`.
+    """
+    home, xp = backend_of(value), backend.xp
+    if home is None:
+        with np.errstate(over="ignore"):
+            array = backend.put(_host_array(name, value), dtype)
+    elif home != backend:
+        raise TypeError(
+            f"{name} is an array of {home}, but the network's arrays are of {backend}. "
+            "Move one of them; nothing is copied between libraries or devices implicitly."
+        )
+    elif home is NUMPY:
+        array = _host_array(name, value)
+    elif xp.isdtype(value.dtype, ("bool", "integral")):
+        array = backend.cast(value)
+    elif value.dtype in (xp.float32, xp.float64):
+        array = value
+    else:
+        raise _bad_dtype(name, value.dtype)
+    if not backend.finite(array):
+        raise ValueError(
+            f"{name} contains NaN or infinity (as {array.dtype}). Remove or replace those entries."
+        )
+    return array
+
+
+def as_positive(
+    name: str,
+    value: Any,
+    backend: Backend,
+    shape: tuple[int, ...],
+    each: str,
+    *,
+    zero: bool = False,
+) -> Array:
+    """A positive number, or one for `each` of `shape`, as a flat float64 array."""
+    xp, size = backend.xp, math.prod(shape)
+    if isinstance(value, float | int):
+        value = as_number(name, value, zero=zero)
+        return xp.full((size,), value, dtype=xp.float64, device=backend.device)
+    array = backend.cast(as_floats(name, value, backend, xp.float64))
+    if tuple(array.shape) not in ((), shape):
+        raise ValueError(
+            f"{name} must be a number or one per {each}, shape {shape}; "
+            f"got shape {tuple(array.shape)}."
+        )
+    if size:
+        as_number(name, float(backend.read(xp.min(array))), zero=zero)
+    return backend.copy(xp.reshape(xp.broadcast_to(array, shape), (size,)), xp.float64)
+
+
+def as_number(name: str, value: Any, *, zero: bool = False) -> float:
+    """A finite positive number, or zero where that is allowed."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {value!r}.")
+    number = float(value)
+    if not math.isfinite(number) or number < 0 or (number == 0 and not zero):
+        least = "zero or positive" if zero else "positive"
+        raise ValueError(f"{name} must be finite and {least}, got {value}.")
+    return number
+
+
+def as_count(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}.")
+    return int(value)
+
+
+def as_generator(rng: Any) -> np.random.Generator:
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"rng must be None, a seed of zero or more, or a numpy.random.Generator; got {rng!r}."
+        ) from None
+
+
+def check_size(what: str, shape: tuple[int, ...], remedy: str) -> None:
+    """Refuse a dense float64 array past the limit, before anything is allocated."""
+    entries = math.prod(shape)
+    if entries > MAX_ENTRIES:
+        raise TooLargeError(
+            f"{what} would have shape {shape} and take {entries * 8 / 2**30:,.1f} GiB; the limit "
+            f"is {MAX_ENTRIES:,} entries ({MAX_ENTRIES * 8 / 2**30:g} GiB). {remedy}"
+        )

@@ -1,0 +1,30 @@
+"""The ``ngd-xp`` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from .. import __version__
+from ._demo import demo
+from ._info import info
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, zero or more; got {text!r}")
+    return int(text)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="ngd-xp", description="Exact natural gradients for one-hidden-layer networks."
+    )
+    parser.add_argument("--version", action="version", version=f"ngd-xp {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    shown = commands.add_parser("demo", help="train a student two ways, and time one inverse")
+    shown.add_argument("--seed", type=_seed, default=0, help="seed of the teacher and its data")
+    commands.add_parser("info", help="print versions and the back ends that work")
+    options = parser.parse_args(arguments)
+    try:
+        return demo(options.seed) if options.command == "demo" else info()
+    except KeyboardInterrupt:
+        return 130

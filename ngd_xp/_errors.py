@@ -1,0 +1,49 @@
+"""The errors and warnings that the library raises."""
+
+import inspect
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+
+
+class SingularFisherError(np.linalg.LinAlgError):
+    """The Fisher matrix, with any damping added, is singular to working precision."""
+
+
+class IllConditionedWarning(RuntimeWarning):
+    """The Fisher matrix is so badly conditioned that a result may have few correct digits."""
+
+
+class DivergenceError(FloatingPointError):
+    """Training reached a loss or a parameter that is not finite.
+
+    Attributes
+    ----------
+    step : int
+        The update that diverged, counted from 1.
+    net : Perceptron
+        The last network whose loss was finite.
+    """
+
+    def __init__(self, message: str, step: int, net: Any) -> None:
+        super().__init__(message)
+        self.step = step
+        self.net = net
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.step, self.net)
+
+
+class TooLargeError(MemoryError, ValueError):
+    """A dense array would pass the size limit. NumPy raises either base class for that."""
+
+
+def warn_ill_conditioned(message: str) -> None:
+    """Warn, and point at the first caller outside this package."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, IllConditionedWarning, stacklevel=level)

@@ -1,0 +1,101 @@
+"""Judge a factorisation, and say why a singular matrix is singular."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from .._backend import Array, rules
+from .._errors import SingularFisherError, warn_ill_conditioned
+from .._linalg import Factor
+from ._structure import Structure
+
+SINGULAR = 1e-13
+DOUBTFUL = 1e-10
+DOUBTFUL_FLOAT32 = 1e-6  # where the n-sized products are rounded to float32
+
+_ALIKE = 1e-2  # units this close, relative to their size, are named as a cause
+_MOST_CAUSES = 4
+
+
+def check_condition(structure: Structure, factors: list[Factor], damping: Array) -> None:
+    """Raise or warn if the damped matrix, scaled to unit diagonal, is too badly conditioned."""
+    backend, xp = structure.core.backend, structure.core.backend.xp
+    single = structure.basis is not None and structure.basis.frame.dtype == xp.float32
+    doubtful = DOUBTFUL_FLOAT32 if single else DOUBTFUL
+
+    def reciprocal_condition(ranges: list[tuple[Array, Array]]) -> Array:
+        lows, highs = zip(*ranges, strict=True)
+        ratio = functools.reduce(xp.minimum, lows) / functools.reduce(xp.maximum, highs)
+        valid = functools.reduce(xp.logical_and, [factor.positive for factor in factors])
+        return xp.where(valid & (ratio > 0), ratio, xp.zeros_like(ratio))
+
+    # Damping alone usually proves the matrix sound, which saves the estimate.
+    if backend.read(xp.all(reciprocal_condition([f.bounds(damping) for f in factors]) >= doubtful)):
+        return
+    rcond = reciprocal_condition([factor.extremes() for factor in factors])
+    worst = float(backend.read(xp.min(rcond)))
+    if worst >= doubtful:
+        return
+
+    singular = worst < SINGULAR
+    faulty = np.flatnonzero(backend.read(rcond) < (SINGULAR if singular else doubtful))
+    index = int(faulty[0] if singular else backend.read(xp.argmin(rcond)))
+    others = f" (and {faulty.size - 1} more in the batch)" if faulty.size > 1 else ""
+    subject = f"The Fisher matrix{structure.core.layout.locate(index)}{others}"
+    causes = "; ".join(itertools.islice(_causes(structure, index), _MOST_CAUSES)) or (
+        f"the effects of {structure.core.layout.m} units on {structure.net._layout.n} inputs are "
+        "nearly dependent, as happens with many units on few inputs or with small weights"
+    )
+    estimate, used = (float(backend.read(x[index])) for x in (rcond, damping))
+    remedy = f"Raise damping= from {used:g}" if used else "Pass damping= to solve or inverse"
+    if singular:
+        size = f"about {estimate:.0e}" if estimate else "at rounding level"
+        raise SingularFisherError(
+            f"{subject} is singular (reciprocal condition {size}): {causes}. "
+            f"{remedy}, or change the network."
+        )
+    warn_ill_conditioned(
+        f"{subject} is ill-conditioned (reciprocal condition about {estimate:.0e}), so results "
+        f"may have few correct digits: {causes}. {remedy}{', or use float64' if single else ''}."
+    )
+
+
+def _units(mask: Array) -> str:
+    found = np.flatnonzero(mask).tolist()
+    listed = ", ".join(map(str, found[:8])) + (", ..." if len(found) > 8 else "")
+    return f"unit{'s' if len(found) > 1 else ''} {listed}"
+
+
+def _causes(structure: Structure, index: int) -> Iterator[str]:
+    """The known reasons for singularity that one network of the batch shows."""
+    core, net = structure.core, structure.net
+    arrays = (core.s, core.U, core.a, net._parts.b, core.moment(rules.GG))
+    s, U, a, b, slopes = (core.backend.read(x[index, ...]) for x in arrays)
+    trained = set(core.layout.trained)
+
+    scalable = (b == 0) | ("b" in trained)
+    if net.activation == "relu" and {"W", "a"} <= trained and scalable.any():
+        yield (
+            f"with relu, scaling the weights of {_units(scalable)} up and a down changes "
+            'nothing, which frozen=("a",) rules out'
+        )
+    if trained & {"W", "b"} and not a.any(axis=1).all():
+        yield f"a is zero for {_units(~a.any(axis=1))}, whose weights then have no effect"
+    if len(trained) > 1 and (s == 0).any():
+        yield f"the weight vector of {_units(s == 0)} is zero, which makes its output constant"
+    if (slopes < 1e-280).any():
+        yield f"the activation's slope is zero on almost every input for {_units(slopes < 1e-280)}"
+    units = np.column_stack([s[:, None] * U, b])
+    sizes = np.linalg.norm(units, axis=1)
+    for i in range(len(units)):
+        for sign, relation in ((1, "equal"), (-1, "opposite")):
+            gaps = np.linalg.norm(units[i + 1 :] - sign * units[i], axis=1)
+            for j in np.flatnonzero(gaps < _ALIKE * sizes[i]):
+                nearly = "nearly " if gaps[j] > 1e-14 * sizes[i] else ""
+                yield f"units {i} and {i + 1 + j} are {nearly}{relation}"
+        if net.activation == "relu" and s[i] > 0:
+            shared = np.abs(units[i + 1 :] @ units[i]) > (1 - 1e-12) * sizes[i] * sizes[i + 1 :]
+            for j in np.flatnonzero(shared & (np.abs(sizes[i + 1 :] / sizes[i] - 1) > _ALIKE)):
+                yield f"units {i} and {i + 1 + j} are parallel and switch on the same plane"

@@ -1,0 +1,163 @@
+"""The Fisher matrix in terms of the tables: its blocks, its diagonal and its product.
+
+docs/mathematics.md derives the formulas. They hold in any orthonormal coordinates that contain
+the weight vectors: in the span's they give the core, and in the inputs' the whole matrix.
+"""
+
+import functools
+from dataclasses import dataclass
+
+from .._backend import Array, Backend, rules
+from .._network import Layout, Parts
+from .._tables import Tables
+
+_ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Entries:
+    backend: Backend
+    layout: Layout  # its n is the number of coordinates
+    tables: Tables
+    s: Array  # (B, m) norms
+    U: Array  # (B, m, n) directions
+    a: Array  # (B, m, p)
+    precision: Array  # (p,) the diagonal of Λ
+
+    def table(self, which: int) -> Array:
+        return self.tables.pairs[:, which, ...]
+
+    def moment(self, which: int) -> Array:
+        return self.tables.units[..., which]
+
+    @functools.cached_property
+    def weighted(self) -> Array:
+        """ã = aΛ."""
+        return self.a * self.precision
+
+    @functools.cached_property
+    def K(self) -> Array:
+        """aΛaᵀ."""
+        return self.weighted @ self.a.mT
+
+    @functools.cached_property
+    def C(self) -> Array:
+        """How the matrix acts on each input direction that no unit sees."""
+        return self.K * self.table(rules.T11)
+
+    def _weights_by_weights(self, rows: slice, columns: slice) -> Array:
+        xp = self.backend.xp
+        ui, uj = self.U[:, rows, None, :], self.U[:, None, columns, :]
+        plus, minus = ui + uj, ui - uj
+        ss, sd, dd = (
+            (self.K * self.table(which))[:, rows, columns, None]
+            for which in (rules.TSS, rules.TSD, rules.TDD)
+        )
+        left = xp.stack([plus, minus], axis=-1)
+        blocks = left @ xp.stack([ss * plus + sd * minus, sd * plus + dd * minus], axis=-2)
+        blocks += self.C[:, rows, columns, None, None] * self.backend.eye(self.layout.n)
+        return xp.permute_dims(blocks, (0, 1, 3, 2, 4))
+
+    def _weights_by(self, part: str, rows: slice) -> Array:
+        """Indexed by unit i, coordinate, and then the part's own axes."""
+        weighted = self.weighted[:, rows, None, :]
+        if part == "c":
+            return (self.moment(rules.GZ)[..., None] * self.U)[:, rows, :, None] * weighted
+        if part == "a":
+            own, other = self.table(rules.T20), self.table(rules.T11) * self.s[:, None, :]
+        else:
+            own = self.K * self.table(rules.T21)
+            other = own.mT
+        mean = own[:, rows, None, :] * self.U[:, rows, :, None]
+        mean += other[:, rows, None, :] * self.U.mT[:, None, ...]
+        return mean[..., None] * weighted[..., None, :] if part == "a" else mean
+
+    def _without_weights(self, parts: str) -> Array:
+        noise = self.backend.eye(self.layout.p) * self.precision
+        match parts:
+            case "aa":
+                return self.table(rules.T00)[:, :, None, :, None] * noise[:, None, :]
+            case "ab":
+                return self.table(rules.T10).mT[:, :, None, :] * self.weighted.mT[:, None, ...]
+            case "ac":
+                return self.moment(rules.F)[..., None, None] * noise
+            case "bb":
+                return self.C
+            case "bc":
+                return self.moment(rules.G)[..., None] * self.weighted
+            case _:
+                return self.backend.xp.broadcast_to(noise, (self.layout.count, *noise.shape))
+
+    def block(self, first: str, second: str, rows: slice = _ALL, columns: slice = _ALL) -> Array:
+        """The block of two parts. `rows` and `columns` choose units, where the part is "W"."""
+        layout = self.layout
+        if Parts._fields.index(first) > Parts._fields.index(second):
+            return self.block(second, first, columns, rows).mT
+        if second == "W":
+            block = self._weights_by_weights(rows, columns)
+        elif first == "W":
+            block = self._weights_by(second, rows)
+        else:
+            block = self._without_weights(first + second)
+        shape = (
+            len(range(layout.m)[units]) * layout.n if part == "W" else layout.size(part)
+            for part, units in ((first, rows), (second, columns))
+        )
+        return self.backend.xp.reshape(block, (layout.count, *shape))
+
+    def dense(self) -> Array:
+        xp, trained = self.backend.xp, self.layout.trained
+        blocks: dict[tuple[str, str], Array] = {}
+        for first in trained:
+            for second in trained:
+                mirror = blocks.get((second, first))
+                blocks[first, second] = self.block(first, second) if mirror is None else mirror.mT
+        rows = [xp.concat([blocks.pop((i, j)) for j in trained], axis=-1) for i in trained]
+        return xp.concat(rows, axis=-2)
+
+    def diagonal(self, *, radial: bool = True) -> Array:
+        """The diagonal. Without `radial`, a unit's weights all take its entry of C.
+
+        That version is the same in every basis, which makes it the one to scale by.
+        """
+        backend, xp = self.backend, self.backend.xp
+        across = xp.linalg.diagonal(self.C)
+        weights = xp.broadcast_to(across[..., None], self.U.shape)
+        if radial:
+            along = 4 * xp.linalg.diagonal(self.K * self.table(rules.TSS))
+            weights = backend.at_least(weights + along[..., None] * self.U**2, 0.0)
+        outputs = self.moment(rules.FF)[..., None] * self.precision
+        bias = xp.broadcast_to(self.precision, (self.layout.count, self.layout.p))
+        return self.layout.join(backend, Parts(weights, outputs, across, bias))
+
+    def times(self, V: Array) -> Array:
+        """The product with each row of V, (B, k, d), in O(m²n) a row."""
+        backend, xp, layout = self.backend, self.backend.xp, self.layout
+        given = layout.split(backend, V)
+        X, da, db, dc = (
+            given[part] if part in given else backend.zeros((*V.shape[:2], *layout.shape(part)))
+            for part in Parts._fields
+        )
+        U, K, C, weighted = (x[:, None, ...] for x in (self.U, self.K, self.C, self.weighted))
+        t00, t10, t11, t20, t21, ss, sd, dd = xp.unstack(self.tables.pairs[:, None, ...], axis=2)
+        f, g, gz = (self.moment(which)[:, None, :] for which in (rules.F, rules.G, rules.GZ))
+        s = self.s[:, None, None, :]
+
+        # In the m×m arrays, [i, j] is the share of the direction's unit j in the result's unit i.
+        cross = U @ X.mT
+        own = xp.linalg.diagonal(cross)
+        plus, minus = cross + own[..., None, :], cross - own[..., None, :]
+        on_plus, on_minus = K * (ss * plus + sd * minus), K * (sd * plus + dd * minus)
+        by_a, by_b = weighted @ da.mT, K * db[..., None, :]
+        by_c = xp.sum(weighted * dc[..., None, :], axis=-1)
+        on_ui = xp.sum(on_plus + on_minus + by_a * t20 + by_b * t21, axis=-1) + by_c * gz
+        on_uj = on_plus - on_minus + by_a * t11 * s + by_b * t21.mT
+        weights = C @ X + on_uj @ U + on_ui[..., None] * U
+
+        to_a = t20.mT * own[..., None, :] + t11 * s.mT * cross + t10.mT * db[..., None, :]
+        outputs = to_a @ weighted + (t00 @ da + f[..., None] * dc[..., None, :]) * self.precision
+        to_b = K * (t21 * cross + t21.mT * own[..., None, :]) + by_b * t11 + by_a * t10
+        thresholds = xp.sum(to_b, axis=-1) + by_c * g
+        to_c = (gz * own + g * db)[..., None] * weighted + f[..., None] * da * self.precision
+        bias = xp.sum(to_c, axis=-2) + dc * self.precision
+        return layout.join(backend, Parts(weights, outputs, thresholds, bias))

@@ -1,0 +1,87 @@
+"""The inverse of the damped Fisher matrix, which keeps the matrix's structure."""
+
+from .._backend import Array
+from .._linalg import Factor
+from ._operator import Index, Operator
+from ._structure import Structure
+
+
+class FisherInverse(Operator):
+    """(G + λI)⁻¹. `Fisher.inverse` builds it.
+
+    Undamped and divided by the number of examples, it is the covariance of an efficient estimator.
+    """
+
+    def __init__(self, structure: Structure, damping: Array) -> None:
+        """Factor, with no verdict on the condition."""
+        super().__init__(structure)
+        backend, core = self._backend, structure.core
+        dense, sizes = structure.dense_core(), core.diagonal(radial=False)
+        self._core = Factor.of(backend, dense, sizes, damping, core.layout.n)
+        self._factors = [self._core]
+        self._outside = None
+        if structure.copies:
+            sizes = backend.xp.linalg.diagonal(core.C)
+            self._outside = Factor.of(backend, core.C, sizes, damping, 1)
+            self._factors.append(self._outside)
+
+    def _times(self, V: Array) -> Array:
+        outside = None if self._outside is None else self._outside.inverse
+        return self._structure.apply(V, self._core.solve, outside)
+
+    def _colour(self, V: Array) -> Array:
+        outside = None if self._outside is None else self._outside.root
+        return self._structure.apply(V, self._core.colour, outside)
+
+    def _total(self, core: Array, *outside: Array) -> Array:
+        return core + self._structure.copies * outside[0] if outside else core
+
+    def _trace(self) -> Array:
+        return self._total(*(factor.inverse_trace() for factor in self._factors))
+
+    def _logdet(self) -> Array:
+        return -self._total(*(factor.logdet() for factor in self._factors))
+
+    def _eigenvalues(self) -> list[Array]:
+        return [factor.inverse_eigenvalues() for factor in self._factors]
+
+    def _diagonal(self) -> Array:
+        backend, xp, layout = self._backend, self._backend.xp, self._structure.core.layout
+        Z, basis = self._core.inverse, self._structure.basis
+        if basis is None or self._outside is None:
+            return backend.copy(xp.linalg.diagonal(Z), Z.dtype)
+        rows = basis.rows()
+        unseen = backend.at_least(1 - xp.sum(rows * rows, axis=1), 0.0)
+        weights = [
+            xp.sum(rows * (Z[:, layout.span(i), layout.span(i)] @ rows), axis=1)
+            + self._outside.inverse[:, i, i, None] * unseen
+            for i in range(layout.m)
+        ]
+        return xp.concat([*weights, xp.linalg.diagonal(Z)[:, layout.size("W") :]], axis=-1)
+
+    def _lift(self, i: Index, j: Index, rows: Array) -> Array:
+        """A block in the inputs' coordinates, given Bᵀ."""
+        backend, layout = self._backend, self._structure.core.layout
+        block = self._core.inverse[:, layout.span(i), layout.span(j)]
+        if self._outside is None:
+            return block
+        if isinstance(i, int) and isinstance(j, int):
+            outside = self._outside.inverse[:, i, j, None, None]
+            block = rows.mT @ (block - outside * backend.eye(layout.n)) @ rows
+            block += outside * backend.eye(self._layout.n)
+            return block
+        block = rows.mT @ block if isinstance(i, int) else block
+        return block @ rows if isinstance(j, int) else block
+
+    def _block(self, i: Index, j: Index) -> Array:
+        basis = self._structure.basis
+        return self._lift(i, j, None if basis is None else basis.rows())
+
+    def _dense(self) -> Array:
+        xp, basis = self._backend.xp, self._structure.basis
+        if basis is None:
+            return self._core.inverse
+        rows = basis.rows()
+        indices: list[Index] = [*range(self._layout.m), *self._layout.trained[1:]]
+        strips = [xp.concat([self._lift(i, j, rows) for j in indices], axis=-1) for i in indices]
+        return xp.concat(strips, axis=-2)

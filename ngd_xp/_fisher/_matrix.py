@@ -1,0 +1,175 @@
+"""The Fisher matrix as an operator, and the Cramér-Rao bound."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend import Array
+from .._checks import as_number, as_positive
+from .._linalg import square_root
+from .._network import Perceptron, check_network
+from ._condition import check_condition
+from ._inverse import FisherInverse
+from ._operator import Index, Operator
+from ._structure import Structure
+
+
+class Fisher(Operator):
+    """The Fisher information G in one example, for x ~ N(0, I). `fisher` builds it."""
+
+    def _times(self, V: Array) -> Array:
+        core = self._structure.core
+        return self._structure.apply(V, core.times, core.C)
+
+    def _colour(self, V: Array) -> Array:
+        backend, structure, core = self._backend, self._structure, self._structure.core
+        root = square_root(backend, structure.dense_core(), core.diagonal(radial=False))
+        outside = square_root(backend, core.C, backend.xp.linalg.diagonal(core.C))
+        return structure.apply(V, lambda X: X @ root, outside.mT)
+
+    def _trace(self) -> Array:
+        xp, core = self._backend.xp, self._structure.core
+        return xp.sum(core.diagonal(), axis=-1) + self._structure.copies * xp.linalg.trace(core.C)
+
+    def _diagonal(self) -> Array:
+        return self._structure.whole().diagonal()
+
+    def _logdet(self) -> Array:
+        return -self.inverse()._logdet()
+
+    def _eigenvalues(self) -> list[Array]:
+        structure = self._structure
+        matrices = [structure.dense_core(), *([structure.core.C] if structure.copies else [])]
+        return [self._backend.at_least(self._backend.xp.linalg.eigvalsh(A), 0.0) for A in matrices]
+
+    def _block(self, i: Index, j: Index) -> Array:
+        (first, rows), (second, columns) = (
+            ("W", slice(index, index + 1)) if isinstance(index, int) else (index, slice(None))
+            for index in (i, j)
+        )
+        return self._structure.whole().block(first, second, rows, columns)
+
+    def _dense(self) -> Array:
+        return self._structure.whole().dense()
+
+    def inverse(self, damping: Any = 0.0, method: str = "auto") -> FisherInverse:
+        """(G + damping·I)⁻¹ as an operator, factored once in O(r³m³) with r = min(n, m).
+
+        Parameters
+        ----------
+        damping : float or array, (...)
+            λ ≥ 0: a number, or one per network.
+        method : {"auto", "schur"}
+            Both are the direct method, which eliminates one unit at a time.
+
+        Raises
+        ------
+        SingularFisherError
+            If the reciprocal condition, after scaling to unit diagonal, is below 1e-13. Below
+            1e-10 there is an `IllConditionedWarning`.
+
+        Examples
+        --------
+        >>> import ngd_xp as ngd
+        >>> ngd.fisher(ngd.Perceptron([[0.0], [0.0]])).inverse(damping=1.0).diagonal()
+        array([0.5, 0.5])
+        """
+        if not isinstance(method, str) or method not in ("auto", "schur"):
+            raise ValueError(f'method must be "auto" or "schur"; got {method!r}.')
+        batch = self._layout.batch
+        damping = as_positive("damping", damping, self._backend, batch, "network", zero=True)
+        inverse = FisherInverse(self._structure, damping)
+        check_condition(self._structure, inverse._factors, damping)
+        return inverse
+
+    def solve(self, v: Any, damping: Any = 0.0, method: str = "auto") -> Array:
+        """``inverse(damping, method) @ v``: the natural gradient, when `v` is a gradient.
+
+        `v` is (..., d) or (..., d, k). The cost is O(nm²) a vector, after the factorisation.
+
+        Examples
+        --------
+        >>> import numpy as np, ngd_xp as ngd
+        >>> G = ngd.fisher(ngd.Perceptron.random(100, 3, rng=0))
+        >>> v = np.ones(306)
+        >>> step = G.solve(v, damping=1e-6)
+        >>> np.allclose(G @ step + 1e-6 * step, v)
+        True
+        """
+        v = self._check_vectors(v)
+        return self.inverse(damping, method)._product(v)
+
+
+def fisher(net: Perceptron, noise_std: Any = 1.0) -> Fisher:
+    """The Fisher information in one example, G = E[Jᵀ diag(σ⁻²) J] with J = ∂f/∂θ.
+
+    The mean is over x ~ N(0, I) and takes no samples. It is exact for that input only. Building
+    the operator costs O(nm²).
+
+    Parameters
+    ----------
+    net : Perceptron
+        One network or a batch.
+    noise_std : float or array, (p,)
+        σ of the Gaussian noise on the output: a number, or one per output. Leave it at 1 for a
+        step from ``net.gradient``, whose loss has no σ either.
+
+    Returns
+    -------
+    Fisher
+        An operator of shape (..., d, d).
+
+    Examples
+    --------
+    >>> import ngd_xp as ngd
+    >>> ngd.fisher(ngd.Perceptron([[1.0], [0.0]], activation="relu"), noise_std=0.5).to_dense()
+    array([[2., 0.],
+           [0., 2.]])
+    """
+    check_network(net)
+    backend, layout = net._backend, net._layout
+    noise_std = as_positive("noise_std", noise_std, backend, (layout.p,), "output")
+    xp = backend.xp
+    with np.errstate(all="ignore"):
+        structure = Structure.of(net, 1 / noise_std**2)
+        total = xp.sum(structure.core.diagonal(radial=False), axis=-1)
+    if not backend.read(xp.all(total < xp.finfo(net.dtype).max)):
+        raise ValueError(
+            f"The Fisher matrix overflows {net.dtype}: a is too large or noise_std too small. "
+            "Rescale the output."
+        )
+    return Fisher(structure)
+
+
+def cramer_rao_bound(net: Perceptron, noise_std: Any = 1.0, n_samples: float = 1) -> Array:
+    """Tr(G⁻¹)/n_samples: the least E‖θ̂ − θ‖² of any unbiased estimator, for x ~ N(0, I).
+
+    Parameters
+    ----------
+    net : Perceptron
+        The true network, or a batch.
+    noise_std : float or array, (p,)
+        σ of the output noise: a number, or one per output.
+    n_samples : float
+        The number of examples.
+
+    Returns
+    -------
+    array, (...)
+        A mean square. The cost is O(nm² + r³m³) with r = min(n, m).
+
+    Raises
+    ------
+    SingularFisherError
+        Where the parameters cannot be identified, so that no finite bound exists.
+
+    Examples
+    --------
+    >>> import ngd_xp as ngd
+    >>> teacher = ngd.Perceptron([[1.0], [0.0], [0.0]], activation="relu")
+    >>> print(f"{ngd.cramer_rao_bound(teacher, noise_std=0.1, n_samples=100):.6f}")
+    0.000600
+    """
+    n_samples = as_number("n_samples", n_samples)
+    inverse = fisher(net, noise_std).inverse()
+    return inverse._export_numbers(inverse._trace() / n_samples)

@@ -1,0 +1,192 @@
+"""The calls that the Fisher matrix and its inverse share: checks, shapes and dtypes."""
+
+import math
+import numbers
+from abc import ABC, abstractmethod
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .._backend import NUMPY, Array
+from .._checks import as_count, as_floats, as_generator, check_size
+from ._structure import Structure
+
+Index = int | str
+
+
+class Operator(ABC):
+    """An immutable symmetric operator on the parameters of a network, or of each in a batch.
+
+    In the costs, r = min(n, m). The private methods work in float64 on one flat batch axis.
+    """
+
+    __array_ufunc__ = None  # so that `array @ operator` reaches __rmatmul__
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure = structure
+        self._backend = structure.net._backend
+        self._layout = structure.net._layout
+
+    @abstractmethod
+    def _times(self, V: Array) -> Array:
+        """The product with each row of (B, k, d)."""
+
+    @abstractmethod
+    def _colour(self, V: Array) -> Array:
+        """Give rows drawn from N(0, I) this covariance."""
+
+    @abstractmethod
+    def _trace(self) -> Array: ...
+
+    @abstractmethod
+    def _diagonal(self) -> Array: ...
+
+    @abstractmethod
+    def _logdet(self) -> Array: ...
+
+    @abstractmethod
+    def _eigenvalues(self) -> list[Array]:
+        """Those of the core, and those of the m×m matrix if it occurs."""
+
+    @abstractmethod
+    def _block(self, i: Index, j: Index) -> Array: ...
+
+    @abstractmethod
+    def _dense(self) -> Array: ...
+
+    def _export(self, x: Array, dtype: Any = None) -> Array:
+        """Give a new (B, ...) array the caller's batch axes and dtype."""
+        x = self._backend.cast(x, self.dtype if dtype is None else dtype)
+        return self._layout.unflatten(self._backend, x)
+
+    def _export_numbers(self, x: Array) -> Array:
+        return self._export(x)[()] if not self._layout.batch else self._export(x)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(..., d, d)."""
+        return (*self._layout.batch, self._layout.d, self._layout.d)
+
+    @property
+    def dtype(self) -> Any:
+        """The network's dtype."""
+        return self._structure.net.dtype
+
+    def _check_vectors(self, v: Any, *, rows: bool = False) -> Array:
+        v = as_floats("v", v, self._backend, self.dtype)
+        shape, vector = tuple(v.shape), self.shape[:-1]
+        without_k = (*shape[:-2], *shape[-1:]) if rows else shape[:-1]
+        if shape != vector and (len(shape), without_k) != (len(vector) + 1, vector):
+            several = (*vector[:-1], "k", vector[-1]) if rows else (*vector, "k")
+            raise ValueError(
+                f"v must have shape {vector} or ({', '.join(map(str, several))}); got {shape}. "
+                "It is ordered like net.parameters, and batch axes never broadcast."
+            )
+        return v
+
+    def _product(self, v: Array) -> Array:
+        """The product with checked (..., d) or (..., d, k)."""
+        xp, layout = self._backend.xp, self._layout
+        k = math.prod(v.shape[len(layout.batch) + 1 :])
+        V = xp.reshape(v, (layout.count, layout.d, k)).mT
+        if k > 1:  # BLAS needs each vector's entries side by side
+            V = self._backend.copy(V, V.dtype)
+        result = self._backend.cast(self._times(V), xp.result_type(v, self.dtype))
+        return xp.reshape(result.mT, v.shape)
+
+    def __matmul__(self, v: Any) -> Array:
+        """The product with `v`, (..., d) or (..., d, k), in O(nm²) a vector."""
+        return self._product(self._check_vectors(v))
+
+    def __rmatmul__(self, v: Any) -> Array:
+        """The product from the left with `v`, (..., d) or (..., k, d)."""
+        v = self._check_vectors(v, rows=True)
+        return self._product(v) if v.ndim < len(self.shape) else self._product(v.mT).mT
+
+    def trace(self) -> Array:
+        """The trace, (...): the core's, plus n − r times the m×m matrix's."""
+        return self._export_numbers(self._trace())
+
+    def diagonal(self) -> Array:
+        """The diagonal, (..., d), in O(nm); for the inverse, O(nmr²)."""
+        return self._export(self._diagonal())
+
+    def logdet(self) -> Array:
+        """The logarithm of the determinant, (...), from the Cholesky factors.
+
+        A singular matrix raises `SingularFisherError`, as its value would be rounding noise.
+        """
+        return self._export_numbers(self._logdet())
+
+    def eigvalsh(self) -> Array:
+        """All eigenvalues in ascending order, (..., d), in O(r³m³ + d log d)."""
+        xp = self._backend.xp
+        core, *outside = self._eigenvalues()
+        repeated = [xp.tile(values, (1, self._structure.copies)) for values in outside]
+        return self._export(xp.sort(xp.concat([core, *repeated], axis=-1), axis=-1))
+
+    def sample(self, k: int, rng: Any = None) -> Array:
+        """`k` draws from the zero-mean Gaussian with this covariance, (..., k, d).
+
+        `rng` is a seed or a `numpy.random.Generator`. Each draw costs about one product.
+        """
+        shape = (self._layout.count, as_count("k", k), self._layout.d)
+        white = self._backend.put(as_generator(rng).standard_normal(shape), self.dtype)
+        return self._export(self._colour(white))
+
+    def _check_index(self, name: str, index: Any) -> Index:
+        layout = self._layout
+        units = range(layout.m if "W" in layout.trained else 0)
+        parts = [part for part in layout.trained if part != "W"]
+        if isinstance(index, str) and index in parts:
+            return index
+        if isinstance(index, numbers.Integral) and not isinstance(index, bool) and index in units:
+            return int(index)
+        choices = [f"a unit's number from 0 to {layout.m - 1}"] if units else []
+        raise ValueError(
+            f"{name} must be {' or '.join([*choices, *map(repr, parts)])}; got {index!r}. "
+            "Parts that are frozen or were not given have no block."
+        )
+
+    def block(self, i: Index, j: Index) -> Array:
+        """One dense block. An index is a unit's number from 0 (its weights), "a", "b" or "c"."""
+        i, j = self._check_index("i", i), self._check_index("j", j)
+        spans = (self._layout.span(index) for index in (i, j))
+        shape = (*self._layout.batch, *(span.stop - span.start for span in spans))
+        check_size("This block", shape, "Use G @ v or G.diagonal(), which never form it.")
+        return self._export(self._backend.copy(self._block(i, j), self.dtype))
+
+    def to_dense(self) -> Array:
+        """The whole matrix, (..., d, d), exactly symmetric, in O(d²); for the inverse, O(d²r)."""
+        check_size(
+            "The dense matrix",
+            self.shape,
+            "Use G @ v, G.solve(v), G.block(i, j) or G.to_scipy(), which never form it.",
+        )
+        dense = self._dense()
+        dense = dense + dense.mT
+        dense *= 0.5
+        return self._export(dense)
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator`, for one network of NumPy arrays."""
+        from scipy.sparse.linalg import LinearOperator
+
+        if self._layout.batch:
+            raise ValueError(
+                f"to_scipy needs one network, but this is a batch of shape {self._layout.batch}. "
+                "Build a Perceptron from one batch index."
+            )
+        if self._backend is not NUMPY:
+            raise TypeError(
+                f"SciPy needs NumPy arrays, but this network's are of {self._backend}. Build the "
+                "Perceptron from NumPy arrays."
+            )
+        products = dict.fromkeys(("matvec", "rmatvec", "matmat", "rmatmat"), self.__matmul__)
+        return LinearOperator(self.shape, dtype=np.dtype(self.dtype), **products)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"A {type(self).__name__} is not an array. Call to_dense() to form one.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype})"

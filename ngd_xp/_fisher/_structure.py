@@ -1,0 +1,65 @@
+"""The split of the Fisher matrix into a small core and n − r copies of the m×m matrix C."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._backend import Array
+from .._checks import check_size
+from .._linalg import Basis, normalise, span_of
+from .._network import Perceptron
+from .._tables import coefficient_tables
+from ._entries import Entries
+
+
+@dataclass(frozen=True)
+class Structure:
+    net: Perceptron
+    core: Entries
+    basis: Basis | None  # None where the core is the whole matrix
+
+    @classmethod
+    def of(cls, net: Perceptron, precision: Array) -> "Structure":
+        backend, parts = net._backend, net._parts
+        s, U, basis = span_of(backend, parts.W)
+        tables = coefficient_tables(net.activation, backend, s, backend.cast(parts.b), U)
+        layout = dataclasses.replace(net._layout, n=U.shape[-1])
+        core = Entries(backend, layout, tables, s, U, backend.cast(parts.a), precision)
+        return cls(net, core, basis if "W" in layout.trained else None)
+
+    @property
+    def copies(self) -> int:
+        """How many times C occurs."""
+        return 0 if self.basis is None else self.net._layout.n - self.core.layout.n
+
+    def whole(self) -> Entries:
+        """The entries in the inputs' own coordinates."""
+        if self.basis is None:
+            return self.core
+        backend = self.core.backend
+        U = normalise(backend, backend.cast(self.net._parts.W))[1]
+        return dataclasses.replace(self.core, layout=self.net._layout, U=U)
+
+    def dense_core(self) -> Array:
+        layout = self.core.layout
+        check_size(
+            f"The dense core for m = {layout.m} units",
+            (*layout.batch, layout.d, layout.d),
+            "Use fewer units or a smaller batch, or solve iteratively: G @ v and G.to_scipy() "
+            "need no dense core.",
+        )
+        return self.core.dense()
+
+    def apply(self, V: Array, on_core: Callable[[Array], Array], outside: Array | None) -> Array:
+        """Map the rows of V, (B, k, d): by `on_core` in the span, by the m×m `outside` off it."""
+        backend, xp, layout = self.core.backend, self.core.backend.xp, self.net._layout
+        if self.basis is None or outside is None:
+            return on_core(backend.cast(V))
+        lead, m, r = tuple(V.shape[:2]), layout.m, self.core.layout.n
+        weights = xp.reshape(V[..., : m * layout.n], (*lead, m, layout.n))
+        X = self.basis.project(weights)
+        rest = backend.cast(V[..., m * layout.n :])
+        mapped = on_core(xp.concat([xp.reshape(X, (*lead, m * r)), rest], axis=-1))
+        outside = outside[:, None, ...]
+        Y = xp.reshape(mapped[..., : m * r], X.shape) - outside @ X
+        return self.basis.combine(outside, weights, Y, mapped[..., m * r :])

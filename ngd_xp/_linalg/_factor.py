@@ -1,0 +1,91 @@
+"""Factors of stacks of symmetric matrices, taken after scaling their diagonals to about 1."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._backend import Array, Backend
+
+# A diagonal entry below this has lost digits to underflow, and counts as zero.
+_VANISHED = 1e-290
+_POWER_STEPS = 4
+
+
+def _scale(backend: Backend, sizes: Array) -> Array:
+    xp = backend.xp
+    return 1 / xp.sqrt(xp.where(sizes > _VANISHED, sizes, xp.ones_like(sizes)))
+
+
+def square_root(backend: Backend, A: Array, sizes: Array) -> Array:
+    """F with FᵀF = A, which may be singular. `sizes` is A's diagonal, or near it."""
+    xp, scale = backend.xp, _scale(backend, sizes)
+    values, vectors = xp.linalg.eigh(A * scale[:, :, None] * scale[:, None, :])
+    return xp.sqrt(backend.at_least(values, 0.0))[:, :, None] * vectors.mT / scale[:, None, :]
+
+
+@dataclass(frozen=True)
+class Factor:
+    """S(A + λI)S = LLᵀ with S = diag(scale). Right-hand sides are the rows of (B, k, size)."""
+
+    backend: Backend
+    L: Array
+    scale: Array
+    positive: Array  # (B,); where False, L is finite but factors some other matrix
+
+    @classmethod
+    def of(cls, backend: Backend, A: Array, sizes: Array, damping: Array, block: int) -> "Factor":
+        """Factor A + λI, `block` columns at a time. `sizes` is A's diagonal, or near it."""
+        scale = _scale(backend, sizes + damping[:, None])
+        scaled = A + damping[:, None, None] * backend.eye(A.shape[-1])
+        scaled *= scale[:, :, None]
+        scaled *= scale[:, None, :]
+        L, positive = backend.cholesky(scaled, block)
+        return cls(backend, L, scale, positive)
+
+    def _whiten(self, V: Array) -> Array:
+        return self.backend.substitute(self.L, V * self.scale[:, None, :])
+
+    def colour(self, V: Array) -> Array:
+        """Turn draws from N(0, I) into draws from N(0, (A + λI)⁻¹)."""
+        return self.backend.substitute(self.L, V, True) * self.scale[:, None, :]
+
+    def solve(self, V: Array) -> Array:
+        return self.colour(self._whiten(V))
+
+    @functools.cached_property
+    def root(self) -> Array:
+        """F = SL⁻ᵀ. What is taken from FFᵀ = (A + λI)⁻¹ cannot hold a negative variance."""
+        return self._whiten(self.backend.eye(self.L.shape[-1]))
+
+    @functools.cached_property
+    def inverse(self) -> Array:
+        return self.root @ self.root.mT
+
+    def inverse_trace(self) -> Array:
+        return self.backend.xp.sum(self.backend.xp.vecdot(self.root, self.root), axis=-1)
+
+    def inverse_eigenvalues(self) -> Array:
+        return self.backend.xp.linalg.svdvals(self.root) ** 2
+
+    def logdet(self) -> Array:
+        xp = self.backend.xp
+        return 2 * xp.sum(xp.log(xp.linalg.diagonal(self.L) / self.scale), axis=-1)
+
+    def bounds(self, damping: Array) -> tuple[Array, Array]:
+        """Bounds that hold the scaled matrix's eigenvalues, from the damping and the trace."""
+        xp = self.backend.xp
+        trace = xp.sum(xp.vecdot(self.L, self.L), axis=-1)
+        return damping * xp.min(self.scale, axis=-1) ** 2, trace
+
+    def extremes(self) -> tuple[Array, Array]:
+        """Estimates of the scaled matrix's least and greatest eigenvalues, by power iteration."""
+        backend, xp, L = self.backend, self.backend.xp, self.L
+        start = np.random.default_rng(0).standard_normal(L.shape[-1])  # fixed, so results repeat
+        low = high = xp.broadcast_to(backend.put(start), (L.shape[0], 1, L.shape[-1]))
+        with np.errstate(all="ignore"):
+            for _ in range(_POWER_STEPS):
+                low, high = (x / xp.sqrt(xp.vecdot(x, x))[..., None] for x in (low, high))
+                low = backend.substitute(L, backend.substitute(L, low), True)
+                high = (high @ L) @ L.mT
+            return 1 / xp.sqrt(xp.vecdot(low, low))[:, 0], xp.sqrt(xp.vecdot(high, high))[:, 0]

@@ -1,0 +1,83 @@
+"""Checked examples, and the pass over them that gives the loss and its gradient."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _activations
+from .._activations import AnyActivation
+from .._backend import Array, Backend
+from .._checks import as_floats
+from ._layout import Layout, Parts
+
+
+def stack_inputs(x: Array, layout: Layout, backend: Backend) -> tuple[Array, tuple[int, ...]]:
+    """`x` as (1, N, n) if shared or (B, N, n) if not, and the shape of its rows: (N,) or ()."""
+    n, batch, shape = layout.n, layout.batch, tuple(x.shape)
+    if shape[-1:] != (n,) or shape[:-2] not in ((), batch):
+        own = f" or ({', '.join(map(str, batch))}, N, {n})" if batch else ""
+        swapped = shape[-1:] == (layout.m,) != (n,)
+        raise ValueError(
+            f"x must have shape (N, {n}), ({n},){own} for W of shape {(*batch, n, layout.m)}; "
+            f"got {shape}."
+            + (" W is (n, m), one column a hidden unit: is it transposed?" if swapped else "")
+        )
+    rows = shape[-2:-1]
+    return backend.xp.reshape(x, (math.prod(shape[:-2]), math.prod(rows), n)), rows
+
+
+def forward(
+    parts: Parts, activation: AnyActivation, backend: Backend, x: Array
+) -> tuple[Array, Array, Array]:
+    """The units' inputs h and outputs φ(h), both (B, N, m), and the network's (B, N, p)."""
+    h = x @ parts.W.mT + parts.b[:, None, :]
+    hidden = _activations.value(activation, backend, h)
+    return h, hidden, hidden @ parts.a + parts.c[:, None, :]
+
+
+@dataclass(frozen=True)
+class Data:
+    """Inputs (1 or B, N, n) and targets (1 or B, N, p) of one dtype."""
+
+    backend: Backend
+    x: Array
+    z: Array
+
+    @classmethod
+    def checked(cls, x: Any, z: Any, layout: Layout, backend: Backend, dtype: Any) -> "Data":
+        xp = backend.xp
+        x = as_floats("x", x, backend, dtype)
+        z = as_floats("z", z, backend, dtype)
+        given = tuple(x.shape)
+        x, rows = stack_inputs(x, layout, backend)
+        expected = (*given[:-2], *rows, *layout.outputs)
+        if tuple(z.shape) != expected:
+            raise ValueError(
+                f"z must have shape {expected} to match x of shape {given} and the network's "
+                f"outputs; got {tuple(z.shape)}. Targets never broadcast."
+            )
+        if rows == (0,):
+            raise ValueError("x has no rows, so the mean loss is undefined. Pass some examples.")
+        dtype = xp.result_type(dtype, x.dtype, z.dtype)
+        z = xp.reshape(z, (*x.shape[:2], layout.p))
+        return cls(backend, backend.cast(x, dtype), backend.cast(z, dtype))
+
+    def evaluate(
+        self, parts: Parts, activation: AnyActivation, layout: Layout
+    ) -> tuple[Array, Array]:
+        """The mean of ½‖f − z‖², (B,), and its gradient, (B, d)."""
+        backend, xp = self.backend, self.backend.xp
+        parts = Parts(*(backend.cast(part, self.x.dtype) for part in parts))
+        h, hidden, output = forward(parts, activation, backend, self.x)
+        error = output - self.z
+        share = error / self.x.shape[1]
+        delta = (share @ parts.a.mT) * _activations.derivative(activation, backend, h)
+        # NumPy adds along a slow axis one row at a time; a product is faster and more accurate.
+        ones = xp.ones_like(error[:, :, :1]).mT
+        gradient = Parts(
+            W=delta.mT @ self.x,
+            a=hidden.mT @ share,
+            b=(ones @ delta)[:, 0, :],
+            c=(ones @ share)[:, 0, :],
+        )
+        return xp.sum(share * error, axis=(1, 2)) / 2, layout.join(backend, gradient)

@@ -1,0 +1,269 @@
+"""The public network class."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from .._activations import AnyActivation, check_activation
+from .._backend import Array, Backend
+from .._checks import as_count, as_floats, as_generator, shared_backend
+from ._data import Data, forward, stack_inputs
+from ._layout import Layout, Parts
+
+
+def _check_frozen(frozen: Any, given: Iterable[str]) -> tuple[str, ...]:
+    """The given parts that stay trained."""
+    names = tuple(frozen) if isinstance(frozen, Iterable) and not isinstance(frozen, str) else None
+    names = (frozen,) if names is None else names
+    if not all(isinstance(name, str) and name in Parts._fields for name in names):
+        raise ValueError(f'frozen must list parts among "W", "a", "b" and "c"; got {frozen!r}.')
+    trained = tuple(name for name in given if name not in names)
+    if not trained:
+        raise ValueError(f"frozen={frozen!r} leaves no parameter. Leave one given part out of it.")
+    return trained
+
+
+def _check_shapes(shapes: dict[str, tuple[int, ...]], trained: tuple[str, ...]) -> Layout:
+    shape = shapes["W"]
+    if len(shape) < 2 or 0 in shape[-2:]:
+        raise ValueError(
+            f"W must have shape (..., n, m) with n, m ≥ 1, one column a hidden unit; got {shape}. "
+            "For a single unit pass w[:, None]."
+        )
+    batch, (n, m) = shape[:-2], shape[-2:]
+    outputs = shapes["a"][-1:] if len(shapes.get("a", ())) == len(shape) else ()
+    expected = {"W": shape, "a": (*batch, m, *outputs), "b": (*batch, m), "c": (*batch, *outputs)}
+    for name, got in shapes.items():
+        if got != expected[name]:
+            wanted = str(expected[name])
+            if name == "a":
+                wanted = f"{(*batch, m)}, or ({', '.join(map(str, (*batch, m)))}, p) for p outputs,"
+            hint = "c has one entry an output" if name == "c" else "W has one column a hidden unit"
+            raise ValueError(
+                f"{name} must have shape {wanted} for W of shape {shape}; got {got}. "
+                f"{hint}, and batch axes never broadcast."
+            )
+    if outputs == (0,):
+        raise ValueError(f"a must have at least one output; got shape {shapes['a']}.")
+    return Layout(batch, n, m, outputs, trained)
+
+
+class Perceptron:
+    """An immutable one-hidden-layer network, f(x) = a·φ(Wᵀx + b) + c, or a batch of them.
+
+    Parameters
+    ----------
+    W : array, (..., n, m)
+        One column a hidden unit. Leading axes are a batch of independent networks.
+    a : array, (..., m) or (..., m, p), optional
+        Output weights, for one output or for p. Without it they are 1 and not parameters.
+    b : array, (..., m), optional
+        Thresholds. Without it they are 0 and not parameters.
+    c : array, (...) or (..., p), optional
+        Output bias. Without it, it is 0 and not a parameter.
+    activation : str or Activation
+        "tanh", "bipolar", "logistic", "erf", "relu", "softplus", "gelu", or your own.
+    frozen : sequence of str
+        The given parts, among "W", "a", "b" and "c", that are not parameters.
+
+    Examples
+    --------
+    >>> import ngd_xp as ngd
+    >>> net = ngd.Perceptron([[1.0, 0.0], [0.0, 2.0]], a=[1.0, -1.0], activation="relu")
+    >>> net([[3.0, 1.0], [-1.0, 1.0]])
+    array([ 1., -2.])
+    >>> net.parameters
+    array([ 1.,  0.,  0.,  2.,  1., -1.])
+    """
+
+    _backend: Backend
+    _parts: Parts
+    _layout: Layout
+    _given: tuple[str, ...]
+    _activation: AnyActivation
+
+    def __init__(
+        self,
+        W: Any,
+        a: Any = None,
+        b: Any = None,
+        c: Any = None,
+        *,
+        activation: AnyActivation = "tanh",
+        frozen: Iterable[str] = (),
+    ) -> None:
+        optional = {"a": a, "b": b, "c": c}
+        given = {"W": W} | {name: part for name, part in optional.items() if part is not None}
+        backend, dtype = shared_backend(**given)
+        xp = backend.xp
+        arrays = {name: as_floats(name, part, backend, dtype) for name, part in given.items()}
+        shapes = {name: tuple(part.shape) for name, part in arrays.items()}
+        layout = _check_shapes(shapes, _check_frozen(frozen, given))
+        dtype = xp.result_type(*arrays.values())
+        arrays["W"] = arrays["W"].mT
+        parts = []
+        for name in Parts._fields:
+            shape = (layout.count, *layout.shape(name))
+            if name in arrays:
+                parts.append(xp.reshape(backend.copy(arrays[name], dtype), shape))
+            else:
+                parts.append(xp.full(shape, float(name == "a"), dtype=dtype, device=backend.device))
+        vars(self).update(
+            _backend=backend,
+            _parts=Parts(*parts),
+            _layout=layout,
+            _given=tuple(given),
+            _activation=check_activation(activation),
+        )
+
+    @classmethod
+    def random(
+        cls, n: int, m: int, rng: Any = None, *, activation: AnyActivation = "tanh"
+    ) -> "Perceptron":
+        """Draw a NumPy network with n inputs and m units: W ~ N(0, 1/n), a ~ N(0, 1), b ~ N(0, ¼).
+
+        `rng` is a seed or a `numpy.random.Generator`.
+
+        Examples
+        --------
+        >>> Perceptron.random(5, 3, rng=0)
+        Perceptron(n=5, m=3, activation='tanh', trained=('W', 'a', 'b'), dtype=float64)
+        """
+        n, m = as_count("n", n, least=1), as_count("m", m, least=1)
+        normal = as_generator(rng).normal
+        W = normal(scale=1 / math.sqrt(n), size=(m, n)).T
+        return cls(W, normal(size=m), normal(scale=0.5, size=m), activation=activation)
+
+    def _part(self, name: str, *shape: int) -> Array:
+        if name not in self._given:
+            return None
+        part = self._backend.xp.reshape(getattr(self._parts, name), (*self._layout.batch, *shape))
+        return self._backend.protect(part)
+
+    @property
+    def W(self) -> Array:
+        """The weights, (..., n, m)."""
+        return self._part("W", self._layout.m, self._layout.n).mT
+
+    @property
+    def a(self) -> Array:
+        """The output weights, or None if they were not given."""
+        return self._part("a", self._layout.m, *self._layout.outputs)
+
+    @property
+    def b(self) -> Array:
+        """The thresholds, or None if they were not given."""
+        return self._part("b", self._layout.m)
+
+    @property
+    def c(self) -> Array:
+        """The output bias, or None if it was not given."""
+        return self._part("c", *self._layout.outputs)
+
+    @property
+    def activation(self) -> AnyActivation:
+        """The activation's name, or your own `Activation`."""
+        return self._activation
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The given parts that are not parameters."""
+        return tuple(name for name in self._given if name not in self._layout.trained)
+
+    @property
+    def dtype(self) -> Any:
+        """The floating dtype of every part."""
+        return self._parts.W.dtype
+
+    @property
+    def parameters(self) -> Array:
+        """A new array θ = (w₁, …, w_m, a row by row, b, c) of the trained parts, (..., d)."""
+        return self._layout.unflatten(self._backend, self._layout.join(self._backend, self._parts))
+
+    def with_parameters(self, theta: Any) -> "Perceptron":
+        """The same model with the parameters `theta`, (..., d).
+
+        Examples
+        --------
+        >>> Perceptron([[1.0, 2.0]], b=[0.0, 0.0]).with_parameters([5, 6, 7, 8]).b
+        array([7., 8.])
+        """
+        backend, layout = self._backend, self._layout
+        theta = as_floats("theta", theta, backend, self.dtype)
+        if tuple(theta.shape) != (*layout.batch, layout.d):
+            raise ValueError(
+                f"theta must have the shape of net.parameters, {(*layout.batch, layout.d)}; "
+                f"got {tuple(theta.shape)}."
+            )
+        return self._with_flat(backend.copy(theta, backend.xp.result_type(theta, self.dtype)))
+
+    def _with_flat(self, theta: Array) -> "Perceptron":
+        """`with_parameters` with no check and no copy."""
+        layout = self._layout
+        theta = self._backend.xp.reshape(theta, (layout.count, layout.d))
+        parts = self._parts._replace(**layout.split(self._backend, theta))
+        return self._with_parts(parts, theta.dtype)
+
+    def _with_parts(self, parts: Parts, dtype: Any) -> "Perceptron":
+        """The same model with other parts, perhaps on another number of inputs."""
+        old = self._layout
+        net = object.__new__(type(self))
+        vars(net).update(
+            vars(self),
+            _parts=Parts(*(self._backend.cast(part, dtype) for part in parts)),
+            _layout=Layout(old.batch, parts.W.shape[-1], old.m, old.outputs, old.trained),
+        )
+        return net
+
+    def __call__(self, x: Any) -> Array:
+        """The output, (..., N) or (..., N, p), in O(Nnm).
+
+        `x` is (N, n) or (n,), shared by the batch, or (..., N, n). With (n,) there is no N axis.
+        """
+        backend, layout = self._backend, self._layout
+        x, rows = stack_inputs(as_floats("x", x, backend, self.dtype), layout, backend)
+        dtype = backend.xp.result_type(x, self.dtype)
+        parts = self._with_parts(self._parts, dtype)._parts
+        output = forward(parts, self._activation, backend, backend.cast(x, dtype))[-1]
+        return backend.xp.reshape(output, (*layout.batch, *rows, *layout.outputs))
+
+    def gradient(self, x: Any, z: Any) -> Array:
+        """The gradient of the mean of ½‖f(x) − z‖² over the examples, (..., d), in O(Nnm).
+
+        `z` has the shape of ``net(x)``, less the batch axes where `x` is shared.
+
+        Examples
+        --------
+        >>> Perceptron([[0.0], [0.0]]).gradient([1.0, 2.0], 3.0)
+        array([-3., -6.])
+        """
+        backend, layout = self._backend, self._layout
+        data = Data.checked(x, z, layout, backend, self.dtype)
+        return layout.unflatten(backend, data.evaluate(self._parts, self._activation, layout)[1])
+
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+        raise AttributeError("A Perceptron is immutable. Use with_parameters, or build a new one.")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        self.__setattr__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        build = functools.partial(type(self), activation=self.activation, frozen=self.frozen)
+        return build, (self.W, self.a, self.b, self.c)
+
+    def __repr__(self) -> str:
+        layout = self._layout
+        outputs = f", p={layout.p}" if layout.outputs else ""
+        batch = f", batch={layout.batch}" if layout.batch else ""
+        return (
+            f"Perceptron(n={layout.n}, m={layout.m}{outputs}{batch}, "
+            f"activation={self.activation!r}, trained={layout.trained}, dtype={self.dtype})"
+        )
+
+
+def check_network(net: Any) -> None:
+    if not isinstance(net, Perceptron):
+        raise TypeError(
+            f"net must be a Perceptron, got {type(net).__name__}. Build one with ngd.Perceptron(W)."
+        )

@@ -1,0 +1,40 @@
+"""The Gaussian integrals behind the Fisher matrix: eight m×m tables and each unit's moments."""
+
+from typing import NamedTuple
+
+from .._activations import BUILTINS, AnyActivation
+from .._backend import Array, Backend, rules
+from ._portable import portable_tables
+
+# Rounding in h = sz + b grows with both, and reaches 1e-10 here.
+LARGEST = 1e6
+
+
+class Tables(NamedTuple):
+    """Both are indexed by the constants in `rules`."""
+
+    pairs: Array  # (B, TABLES, m, m)
+    units: Array  # (B, m, MOMENTS)
+
+
+def coefficient_tables(
+    activation: AnyActivation, backend: Backend, s: Array, b: Array, directions: Array
+) -> Tables:
+    """Integrate, for float64 norms and thresholds (B, m) and unit or zero directions (B, m, r)."""
+    xp, m = backend.xp, s.shape[1]
+    if s.shape[0] == 0:
+        return Tables(backend.zeros((0, rules.TABLES, m, m)), backend.zeros((0, m, rules.MOMENTS)))
+    for what, sizes in (("a weight vector's norm", s), ("a threshold's size", xp.abs(b))):
+        largest = float(backend.read(xp.max(sizes)))
+        if not largest <= LARGEST:
+            raise ValueError(
+                f"The Fisher matrix needs norms of W's columns and sizes of b up to {LARGEST:g}, "
+                f"but {what} is {largest:.3g}. Rescale the inputs to unit variance."
+            )
+    rho = (directions @ directions.mT) * (1 - backend.eye(m))
+    if isinstance(activation, str):
+        kind, edges = BUILTINS[activation][:2]
+        compiled = backend.compiled_tables(kind, edges, s, b, directions, rho)
+        if compiled is not None:
+            return Tables(*compiled)
+    return Tables(*portable_tables(activation, backend, s, b, directions, rho))

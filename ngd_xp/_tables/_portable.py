@@ -1,0 +1,79 @@
+"""The tables in array operations, for any namespace and any activation.
+
+The method is the kernels': Mehler's series where it converges, and the pair's plane elsewhere.
+"""
+
+import math
+
+from .._activations import AnyActivation
+from .._backend import Array, Backend, rules
+from ._planes import integrate_planes
+from ._quadrature import Quadrature
+from ._units import integrate_units
+
+
+def _series(backend: Backend, s: Array, rho: Array, mean: Array, g: Array) -> Array:
+    """Every pair's series by Horner's rule, (B, TABLES, m, m), from g's coefficients."""
+    xp, terms = backend.xp, g.shape[-1] - 2
+    roots = backend.put([math.sqrt(k + 1) for k in range(terms + 1)])
+    f = xp.concat([mean[..., None], s[..., None] * g[..., :terms] / roots[:-1]], axis=-1)
+    once = roots * g[..., 1:]
+    twice = roots[:-1] * once[..., 1:]
+    f, g, once = f[..., :terms], g[..., :terms], once[..., :terms]
+    left = xp.stack([f, g, g, once, once, once, twice], axis=1)
+    right = xp.stack([f, f, g, f, g, once, g], axis=1)
+    rho = rho[:, None, ...]
+    total = xp.zeros_like(rho)
+    for k in reversed(range(terms)):
+        total = total * rho + left[..., :, None, k] * right[..., None, :, k]
+    *first, t22, t31 = xp.unstack(total, axis=1)
+    return xp.stack([*first, *rules.from_series(t31, t22, t31.mT)], axis=1)
+
+
+def _diagonal(backend: Backend, s: Array, moments: Array) -> Array:
+    xp = backend.xp
+    ff, gf, gfz, gg, ggz, ggzz = xp.unstack(moments[..., rules.FF : rules.FAR], axis=-1)
+    zero = xp.zeros_like(s)
+    return xp.stack([ff, gf, gg, gfz - s * gg, ggz / 2, (ggzz - gg) / 4, zero, zero], axis=1)
+
+
+def _redo_on_planes(
+    quadrature: Quadrature, s: Array, b: Array, directions: Array, tables: Array, hard: Array
+) -> Array:
+    """Replace the pairs that are marked in the lower triangle `hard`."""
+    backend, xp = quadrature.backend, quadrature.backend.xp
+    batch, m = s.shape
+    marks = backend.cast(xp.reshape(hard, (-1,)), xp.int64)
+    count = int(backend.read(xp.sum(marks)))
+    if count == 0:
+        return tables
+    pairs = xp.argsort(1 - marks, stable=True)[:count]
+    first = pairs // m
+    second = first - first % m + pairs % m
+    units = [xp.reshape(x, (batch * m, *x.shape[2:])) for x in (s, b, directions)]
+    taken = [xp.take(x, index, axis=0) for index in (first, second) for x in units]
+    place = (xp.cumulative_sum(marks) - 1) * marks
+    lower, upper = (
+        xp.moveaxis(xp.reshape(xp.take(entries, place, axis=0), (batch, m, m, -1)), -1, 1)
+        for entries in integrate_planes(quadrature, *taken)
+    )
+    hard = hard[:, None, ...]
+    return xp.where(hard, lower, xp.where(hard.mT, upper.mT, tables))
+
+
+def portable_tables(
+    activation: AnyActivation, backend: Backend, s: Array, b: Array, directions: Array, rho: Array
+) -> tuple[Array, Array]:
+    """The tables, (B, TABLES, m, m), and the units' moments, (B, m, MOMENTS)."""
+    xp = backend.xp
+    needed = rules.terms_needed(float(backend.read(xp.max(xp.abs(rho)))))
+    flat = (xp.reshape(x, (-1,)) for x in (s, b))
+    quadrature, *sums = integrate_units(activation, backend, *flat, min(needed, rules.MAX_TERMS))
+    moments, coefficients = (xp.reshape(x, (*s.shape, -1)) for x in sums)
+    tables = _series(backend, s, rho, moments[..., rules.F], coefficients)
+    if needed > rules.MAX_TERMS:
+        tail = moments[..., rules.TAIL]
+        hard = xp.tril(~rules.series_converges(rho, tail[:, :, None], tail[:, None, :]))
+        tables = _redo_on_planes(quadrature, s, b, directions, tables, hard)
+    on_diagonal = backend.eye(s.shape[1]) > 0
+    return xp.where(on_diagonal, _diagonal(backend, s, moments)[..., None], tables), moments

@@ -1,0 +1,59 @@
+"""Integrals of single units: their moments and the Hermite coefficients of their slopes."""
+
+import math
+
+from .._activations import AnyActivation
+from .._backend import Array, Backend, rules
+from ._quadrature import Quadrature
+
+
+def _integrate(quadrature: Quadrature, s: Array, b: Array, count: int) -> Array:
+    """The moments before rules.FAR, followed by `count` Hermite coefficients of g."""
+    xp = quadrature.backend.xp
+
+    def integrate(edges: Array, s: Array, b: Array) -> Array:
+        z, weights = quadrature.nodes(edges)
+        f, g = quadrature.activate(s[:, None] * z + b[:, None])
+        wf, wg = weights * f, weights * g
+        terms = [wf, wg, wg * z, wf * f, wg * f, wg * f * z, wg * g, wg * g * z, wg * g * z * z]
+        sums = [xp.sum(term, axis=1) for term in terms]
+        current, previous = wg, xp.zeros_like(wg)
+        for k in range(count):
+            sums.append(xp.sum(current, axis=1))
+            current, previous = (z * current - math.sqrt(k) * previous) / math.sqrt(k + 1), current
+        return xp.stack(sums, axis=1)
+
+    grid = quadrature.grid(rules.RESOLUTION / math.sqrt(count))
+    edges = quadrature.panels(grid, (quadrature.edges, s, b))
+    return quadrature.in_slices(integrate, edges.shape[1] * rules.ORDER, (edges, s, b))
+
+
+def _tail(backend: Backend, energy: Array, coefficients: Array) -> Array:
+    """The share of g's norm that lies beyond the longest series."""
+    xp = backend.xp
+    alive = energy > 0
+    shares = coefficients[:, :-2] ** 2 / xp.where(alive, energy, xp.ones_like(energy))[:, None]
+    left = backend.cast(alive) - xp.sum(shares, axis=1)
+    last = rules.TAIL_FACTOR * xp.sum(shares[:, -rules.TAIL_TERMS :], axis=1)
+    return xp.sqrt(xp.where(left > rules.PARSEVAL_FLOOR, left, last))
+
+
+def integrate_units(
+    activation: AnyActivation, backend: Backend, s: Array, b: Array, terms: int
+) -> tuple[Quadrature, Array, Array]:
+    """For flat `s` and `b`: the rule that fits all, the moments, and terms + 2 coefficients."""
+    xp = backend.xp
+    quadrature = Quadrature.covering(activation, backend, s, b, far=False)
+    sums = _integrate(quadrature, s, b, terms + 2)
+    reach = quadrature.reach
+    rim = quadrature.activate(xp.stack([b - reach * s, b + reach * s]))[1]
+    rim = xp.max(rim * rim, axis=0) * math.exp(-reach * reach / 2)
+    far = (s > 0) & (rim >= rules.NEGLIGIBLE * sums[:, rules.GG])
+    if backend.read(xp.any(far)):
+        quadrature = Quadrature.covering(activation, backend, s, b, far=True)
+        sums = _integrate(quadrature, s, b, terms + 2)
+    coefficients = sums[:, rules.FAR :]
+    full = terms == rules.MAX_TERMS
+    tail = _tail(backend, sums[:, rules.GG], coefficients) if full else xp.zeros_like(s)
+    extra = xp.stack([backend.cast(far), tail], axis=1)
+    return quadrature, xp.concat([sums[:, : rules.FAR], extra], axis=1), coefficients

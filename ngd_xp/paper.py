@@ -1,0 +1,82 @@
+"""Named results of Yang and Amari's paper, under the paper's equation numbers."""
+
+from typing import Any
+
+from ._activations import AnyActivation, check_activation
+from ._backend import Array, rules
+from ._checks import as_floats, shared_backend
+from ._fisher import fisher
+from ._network import Perceptron, check_network
+from ._tables import coefficient_tables
+
+__all__ = ["committee_constants", "d1", "d2"]
+
+
+def _moment(which: int, w: Any, b: Any, activation: AnyActivation) -> Array:
+    backend, dtype = shared_backend(w=w, b=b)
+    xp = backend.xp
+    w, b = as_floats("w", w, backend, dtype), as_floats("b", b, backend, dtype)
+    if backend.read(xp.any(w < 0)):
+        raise ValueError("w is the norm of a weight vector, so it must be zero or positive.")
+    dtype = xp.result_type(w, b)
+    w, b = xp.broadcast_arrays(w, b)
+    s, thresholds = (xp.reshape(backend.cast(x), (-1, 1)) for x in (w, b))
+    directions = xp.ones_like(s)[..., None]
+    tables = coefficient_tables(check_activation(activation), backend, s, thresholds, directions)
+    result = xp.reshape(backend.cast(tables.units[..., which], dtype), w.shape)
+    return result if result.ndim else result[()]
+
+
+def d1(w: Any, b: Any = 0.0, *, activation: AnyActivation = "tanh") -> Array:
+    """Equation (24): E[φ′(wz + b)²] for z ~ N(0, 1), a unit's information across its direction.
+
+    `w` is the norm of the weight vector. `w` and `b` broadcast.
+
+    Examples
+    --------
+    >>> print(f"{d1(3.356394020, activation='bipolar'):.9f}")
+    0.075115603
+    """
+    return _moment(rules.GG, w, b, activation)
+
+
+def d2(w: Any, b: Any = 0.0, *, activation: AnyActivation = "tanh") -> Array:
+    """Equation (25): E[φ′(wz + b)² z²] for z ~ N(0, 1), a unit's information along its direction.
+
+    `w` is the norm of the weight vector. `w` and `b` broadcast.
+
+    Examples
+    --------
+    >>> print(f"{d2(3.356394020, activation='bipolar'):.9f}")
+    0.007520159
+    """
+    return _moment(rules.GGZZ, w, b, activation)
+
+
+def committee_constants(net: Perceptron) -> tuple[Array, Array]:
+    """Theorem 2: the c₀ and c₁ for which the Cramér-Rao bound is σ²(c₀ + c₁n)/n_samples.
+
+    They depend on the norms and angles of the weight vectors, but not on n. The paper states this
+    for the committee machine, ``Perceptron(W)``. It holds for every network with m ≤ n whose W is
+    trained. Each has the batch's shape.
+
+    Examples
+    --------
+    >>> import ngd_xp as ngd
+    >>> c0, c1 = committee_constants(ngd.Perceptron([[1, -(0.5**0.5)], [0, 0.5**0.5]]))
+    >>> print(f"{c0:.6f} {c1:.6f}")
+    24.367011 18.243064
+    """
+    check_network(net)
+    backend, layout = net._backend, net._layout
+    if layout.m > layout.n or "W" not in layout.trained:
+        raise ValueError(
+            f"Theorem 2 needs trained weights and m ≤ n; got m = {layout.m}, n = {layout.n} and "
+            f"frozen={net.frozen}. Use ngd.cramer_rao_bound for this network."
+        )
+    if layout.m == layout.n:  # an input that no unit sees makes C part of the matrix
+        W = backend.xp.concat([net._parts.W, backend.xp.zeros_like(net._parts.W[..., :1])], axis=-1)
+        net = net._with_parts(net._parts._replace(W=W), net.dtype)
+    inverse = fisher(net).inverse()
+    core, c1 = (factor.inverse_trace() for factor in inverse._factors)
+    return inverse._export_numbers(core - layout.m * c1), inverse._export_numbers(c1)
