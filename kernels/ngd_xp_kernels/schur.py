@@ -17,7 +17,7 @@ from .rules import SMALLEST_PIVOT
 Floats = NDArray[np.float64]
 
 
-@register_jitable(fastmath={"contract"})
+@register_jitable(forceinline=True, fastmath={"contract"})
 def complement(A: Floats, i: int, j: int, lo: int, hi: int) -> None:
     """Remove from entry (i, j) what the factored columns [lo, hi) account for."""
     total = A[i, j]
@@ -26,7 +26,7 @@ def complement(A: Floats, i: int, j: int, lo: int, hi: int) -> None:
     A[i, j] = total
 
 
-@register_jitable
+@register_jitable(forceinline=True)
 def pivot(A: Floats, j: int, lo: int) -> bool:
     """Factor diagonal entry j. A pivot that vanishes becomes 1, so that all stays finite."""
     complement(A, j, j, lo, j)
@@ -35,7 +35,7 @@ def pivot(A: Floats, j: int, lo: int) -> bool:
     return positive
 
 
-@register_jitable
+@register_jitable(forceinline=True)
 def column(A: Floats, i: int, j: int, lo: int) -> None:
     """Factor entry (i, j) below pivot j, and clear its mirror image."""
     complement(A, i, j, lo, j)

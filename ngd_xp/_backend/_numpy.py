@@ -1,6 +1,7 @@
 """NumPy arrays: the Numba kernels, LAPACK and SciPy. Each is imported on first use."""
 
 import functools
+import math
 from types import ModuleType
 from typing import Any
 
@@ -12,9 +13,9 @@ from ngd_xp_kernels import rules
 from ._portable import Array, Backend
 
 # Measured crossovers; benchmarks/crossover.py repeats the first.
-_LAPACK_SIZE = 48  # from this order on, LAPACK factors faster than the Schur kernel
+_LAPACK_SIZE = 40  # from this order on, LAPACK factors faster than the Schur kernel
 _LAPACK_WORK = 2**22  # from this size²·columns on, it substitutes faster for many columns
-_CACHED_ENTRIES = 2**16  # a slab of this many entries stays in cache between two products
+_CACHED_ENTRIES = 2**20  # a slab of this many entries stays in cache between two products
 
 
 @functools.cache
@@ -22,6 +23,13 @@ def _kernels() -> ModuleType:
     from ngd_xp_kernels import cpu
 
     return cpu
+
+
+@functools.cache
+def _small_eye(size: int) -> Array:
+    eye = np.eye(size)
+    eye.flags.writeable = False
+    return eye
 
 
 def _plain(x: Array) -> NDArray[np.float64]:
@@ -56,6 +64,9 @@ class NumpyBackend(Backend):
     def put(self, host: Any, dtype: Any = None) -> Array:
         return np.asarray(host, dtype=np.float64 if dtype is None else dtype)
 
+    def eye(self, size: int) -> Array:
+        return _small_eye(size) if size <= 128 else np.eye(size)
+
     def at_least(self, x: Array, floor: float) -> Array:
         return np.maximum(x, floor)
 
@@ -67,7 +78,7 @@ class NumpyBackend(Backend):
 
     def finite(self, x: Array) -> bool:
         # A dot product is the quickest pass over a large array, and allocates nothing.
-        if x.flags.c_contiguous and np.isfinite(np.vdot(x, x)):
+        if x.flags.c_contiguous and math.isfinite(np.vdot(x, x)):
             return True
         return bool(np.isfinite(x).all())
 

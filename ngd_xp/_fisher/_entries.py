@@ -5,7 +5,6 @@ the weight vectors: in the span's they give the core, and in the inputs' the who
 """
 
 import functools
-from dataclasses import dataclass
 
 from .._backend import Array, Backend, rules
 from .._network import Layout, Parts
@@ -14,36 +13,34 @@ from .._tables import Tables
 _ALL = slice(None)
 
 
-@dataclass(frozen=True)
 class Entries:
-    backend: Backend
-    layout: Layout  # its n is the number of coordinates
-    tables: Tables
-    s: Array  # (B, m) norms
-    U: Array  # (B, m, n) directions
-    a: Array  # (B, m, p)
-    precision: Array  # (p,) the diagonal of Λ
+    """For norms `s` (B, m), directions `U` (B, m, n), `a` (B, m, p) and Λ's diagonal (p,).
+
+    The layout's n is the number of coordinates.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        layout: Layout,
+        tables: Tables,
+        s: Array,
+        U: Array,
+        a: Array,
+        precision: Array,
+    ) -> None:
+        self.backend, self.layout, self.tables = backend, layout, tables
+        self.s, self.U, self.a, self.precision = s, U, a, precision
+        self.weighted = a * precision  # ã = aΛ
+        self.K = self.weighted @ a.mT
+        self.C = self.K * self.table(rules.T11)  # acts on each direction that no unit sees
+        self.across = backend.xp.linalg.diagonal(self.C)
 
     def table(self, which: int) -> Array:
         return self.tables.pairs[:, which, ...]
 
     def moment(self, which: int) -> Array:
         return self.tables.units[..., which]
-
-    @functools.cached_property
-    def weighted(self) -> Array:
-        """ã = aΛ."""
-        return self.a * self.precision
-
-    @functools.cached_property
-    def K(self) -> Array:
-        """aΛaᵀ."""
-        return self.weighted @ self.a.mT
-
-    @functools.cached_property
-    def C(self) -> Array:
-        """How the matrix acts on each input direction that no unit sees."""
-        return self.K * self.table(rules.T11)
 
     def _weights_by_weights(self, rows: slice, columns: slice) -> Array:
         xp = self.backend.xp
@@ -100,7 +97,7 @@ class Entries:
         else:
             block = self._without_weights(first + second)
         shape = (
-            len(range(layout.m)[units]) * layout.n if part == "W" else layout.size(part)
+            len(range(layout.m)[units]) * layout.n if part == "W" else layout.sizes[part]
             for part, units in ((first, rows), (second, columns))
         )
         return self.backend.xp.reshape(block, (layout.count, *shape))
@@ -115,27 +112,30 @@ class Entries:
         rows = [xp.concat([blocks.pop((i, j)) for j in trained], axis=-1) for i in trained]
         return xp.concat(rows, axis=-2)
 
-    def diagonal(self, *, radial: bool = True) -> Array:
-        """The diagonal. Without `radial`, a unit's weights all take its entry of C.
-
-        That version is the same in every basis, which makes it the one to scale by.
-        """
-        backend, xp = self.backend, self.backend.xp
-        across = xp.linalg.diagonal(self.C)
-        weights = xp.broadcast_to(across[..., None], self.U.shape)
-        if radial:
-            along = 4 * xp.linalg.diagonal(self.K * self.table(rules.TSS))
-            weights = backend.at_least(weights + along[..., None] * self.U**2, 0.0)
+    def _diagonal_with(self, weights: Array) -> Array:
         outputs = self.moment(rules.FF)[..., None] * self.precision
-        bias = xp.broadcast_to(self.precision, (self.layout.count, self.layout.p))
-        return self.layout.join(backend, Parts(weights, outputs, across, bias))
+        bias = self.backend.zeros((self.layout.count, 1)) + self.precision
+        return self.layout.join(self.backend, Parts(weights, outputs, self.across, bias))
+
+    @functools.cached_property
+    def sizes(self) -> Array:
+        """What to scale by: the diagonal, but with C's entry for all of a unit's weights.
+
+        Unlike the diagonal, this is the same in every basis.
+        """
+        return self._diagonal_with(self.across[..., None] + self.backend.zeros((self.layout.n,)))
+
+    def diagonal(self) -> Array:
+        along = 4 * self.backend.xp.linalg.diagonal(self.K * self.table(rules.TSS))
+        weights = self.across[..., None] + along[..., None] * self.U**2
+        return self._diagonal_with(self.backend.at_least(weights, 0.0))
 
     def times(self, V: Array) -> Array:
         """The product with each row of V, (B, k, d), in O(m²n) a row."""
         backend, xp, layout = self.backend, self.backend.xp, self.layout
         given = layout.split(backend, V)
         X, da, db, dc = (
-            given[part] if part in given else backend.zeros((*V.shape[:2], *layout.shape(part)))
+            given[part] if part in given else backend.zeros((*V.shape[:2], *layout.shapes[part]))
             for part in Parts._fields
         )
         U, K, C, weighted = (x[:, None, ...] for x in (self.U, self.K, self.C, self.weighted))

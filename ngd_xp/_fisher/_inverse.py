@@ -16,13 +16,11 @@ class FisherInverse(Operator):
         """Factor, with no verdict on the condition."""
         super().__init__(structure)
         backend, core = self._backend, structure.core
-        dense, sizes = structure.dense_core(), core.diagonal(radial=False)
-        self._core = Factor.of(backend, dense, sizes, damping, core.layout.n)
+        self._core = Factor.of(backend, structure.dense_core(), core.sizes, damping, core.layout.n)
         self._factors = [self._core]
         self._outside = None
         if structure.copies:
-            sizes = backend.xp.linalg.diagonal(core.C)
-            self._outside = Factor.of(backend, core.C, sizes, damping, 1)
+            self._outside = Factor.of(backend, core.C, core.across, damping, 1)
             self._factors.append(self._outside)
 
     def _times(self, V: Array) -> Array:
@@ -57,7 +55,7 @@ class FisherInverse(Operator):
             + self._outside.inverse[:, i, i, None] * unseen
             for i in range(layout.m)
         ]
-        return xp.concat([*weights, xp.linalg.diagonal(Z)[:, layout.size("W") :]], axis=-1)
+        return xp.concat([*weights, xp.linalg.diagonal(Z)[:, layout.sizes["W"] :]], axis=-1)
 
     def _lift(self, i: Index, j: Index, rows: Array) -> Array:
         """A block in the inputs' coordinates, given Bᵀ."""

@@ -23,8 +23,8 @@ class Fisher(Operator):
 
     def _colour(self, V: Array) -> Array:
         backend, structure, core = self._backend, self._structure, self._structure.core
-        root = square_root(backend, structure.dense_core(), core.diagonal(radial=False))
-        outside = square_root(backend, core.C, backend.xp.linalg.diagonal(core.C))
+        root = square_root(backend, structure.dense_core(), core.sizes)
+        outside = square_root(backend, core.C, core.across)
         return structure.apply(V, lambda X: X @ root, outside.mT)
 
     def _trace(self) -> Array:
@@ -132,7 +132,7 @@ def fisher(net: Perceptron, noise_std: Any = 1.0) -> Fisher:
     xp = backend.xp
     with np.errstate(all="ignore"):
         structure = Structure.of(net, 1 / noise_std**2)
-        total = xp.sum(structure.core.diagonal(radial=False), axis=-1)
+        total = xp.sum(structure.core.sizes, axis=-1)
     if not backend.read(xp.all(total < xp.finfo(net.dtype).max)):
         raise ValueError(
             f"The Fisher matrix overflows {net.dtype}: a is too large or noise_std too small. "

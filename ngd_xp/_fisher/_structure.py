@@ -1,6 +1,5 @@
 """The split of the Fisher matrix into a small core and n − r copies of the m×m matrix C."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -23,7 +22,7 @@ class Structure:
         backend, parts = net._backend, net._parts
         s, U, basis = span_of(backend, parts.W)
         tables = coefficient_tables(net.activation, backend, s, backend.cast(parts.b), U)
-        layout = dataclasses.replace(net._layout, n=U.shape[-1])
+        layout = net._layout.with_inputs(U.shape[-1])
         core = Entries(backend, layout, tables, s, U, backend.cast(parts.a), precision)
         return cls(net, core, basis if "W" in layout.trained else None)
 
@@ -36,9 +35,9 @@ class Structure:
         """The entries in the inputs' own coordinates."""
         if self.basis is None:
             return self.core
-        backend = self.core.backend
+        core, backend = self.core, self.core.backend
         U = normalise(backend, backend.cast(self.net._parts.W))[1]
-        return dataclasses.replace(self.core, layout=self.net._layout, U=U)
+        return Entries(backend, self.net._layout, core.tables, core.s, U, core.a, core.precision)
 
     def dense_core(self) -> Array:
         layout = self.core.layout

@@ -13,8 +13,7 @@ _POWER_STEPS = 4
 
 
 def _scale(backend: Backend, sizes: Array) -> Array:
-    xp = backend.xp
-    return 1 / xp.sqrt(xp.where(sizes > _VANISHED, sizes, xp.ones_like(sizes)))
+    return (sizes + backend.cast(sizes < _VANISHED)) ** -0.5
 
 
 def square_root(backend: Backend, A: Array, sizes: Array) -> Array:

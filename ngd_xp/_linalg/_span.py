@@ -66,7 +66,7 @@ def _from_gram(backend: Backend, rows: Array, most_loss: float) -> Span | None:
     squares = xp.linalg.diagonal(gram)
     norms = xp.sqrt(squares)
     L, positive = backend.cholesky(gram / (norms[:, :, None] * norms[:, None, :]), m)
-    columns = backend.substitute(L, xp.broadcast_to(backend.eye(m), L.shape))
+    columns = backend.substitute(L, backend.eye(m) + backend.zeros(L.shape))
     safe = (xp.vecdot(columns, columns) <= most_loss) & positive[:, None]
     if not backend.read(xp.all(safe & (squares > _SMALLEST_SQUARE) & (squares < _LARGEST_SQUARE))):
         return None

@@ -1,5 +1,6 @@
 """Where each part of a network lies in the flat parameter vector."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,38 +27,44 @@ class Layout:
     outputs: tuple[int, ...]  # () for a network whose output has no axis, else (p,)
     trained: tuple[str, ...]
 
-    @property
+    @functools.cached_property
     def count(self) -> int:
         """B, the number of networks."""
         return math.prod(self.batch)
 
-    @property
+    @functools.cached_property
     def p(self) -> int:
         return math.prod(self.outputs)
 
-    @property
+    @functools.cached_property
     def d(self) -> int:
-        return sum(map(self.size, self.trained))
+        return sum(self.sizes[part] for part in self.trained)
 
-    def shape(self, part: str) -> tuple[int, ...]:
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
         m, p = self.m, self.p
-        return {"W": (m, self.n), "a": (m, p), "b": (m,), "c": (p,)}[part]
+        return {"W": (m, self.n), "a": (m, p), "b": (m,), "c": (p,)}
 
-    def size(self, part: str) -> int:
-        return math.prod(self.shape(part))
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        return {part: math.prod(shape) for part, shape in self.shapes.items()}
+
+    @functools.lru_cache(maxsize=64)  # noqa: B019 (layouts are tiny, and this keeps what they cache)
+    def with_inputs(self, n: int) -> "Layout":
+        return Layout(self.batch, n, self.m, self.outputs, self.trained)
 
     def span(self, index: int | str) -> slice:
         """The place in θ of one unit's weights, or of a trained part."""
         if isinstance(index, int):
             return slice(index * self.n, (index + 1) * self.n)
-        start = sum(map(self.size, self.trained[: self.trained.index(index)]))
-        return slice(start, start + self.size(index))
+        start = sum(self.sizes[part] for part in self.trained[: self.trained.index(index)])
+        return slice(start, start + self.sizes[index])
 
     def split(self, backend: Backend, theta: Array) -> dict[str, Array]:
         """The trained parts of (..., d), each with the same leading axes."""
         lead = tuple(theta.shape[:-1])
         return {
-            part: backend.xp.reshape(theta[..., self.span(part)], (*lead, *self.shape(part)))
+            part: backend.xp.reshape(theta[..., self.span(part)], (*lead, *self.shapes[part]))
             for part in self.trained
         }
 
@@ -66,7 +73,7 @@ class Layout:
         xp, flat = backend.xp, []
         for name in self.trained:
             part = getattr(parts, name)
-            flat.append(xp.reshape(part, (*part.shape[: -len(self.shape(name))], self.size(name))))
+            flat.append(xp.reshape(part, (*part.shape[: -len(self.shapes[name])], self.sizes[name])))
         return xp.concat(flat, axis=-1)
 
     def unflatten(self, backend: Backend, x: Array) -> Array:

@@ -104,7 +104,7 @@ class Perceptron:
         arrays["W"] = arrays["W"].mT
         parts = []
         for name in Parts._fields:
-            shape = (layout.count, *layout.shape(name))
+            shape = (layout.count, *layout.shapes[name])
             if name in arrays:
                 parts.append(xp.reshape(backend.copy(arrays[name], dtype), shape))
             else:
@@ -207,12 +207,11 @@ class Perceptron:
 
     def _with_parts(self, parts: Parts, dtype: Any) -> "Perceptron":
         """The same model with other parts, perhaps on another number of inputs."""
-        old = self._layout
         net = object.__new__(type(self))
         vars(net).update(
             vars(self),
             _parts=Parts(*(self._backend.cast(part, dtype) for part in parts)),
-            _layout=Layout(old.batch, parts.W.shape[-1], old.m, old.outputs, old.trained),
+            _layout=self._layout.with_inputs(parts.W.shape[-1]),
         )
         return net
 

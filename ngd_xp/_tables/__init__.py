@@ -24,13 +24,12 @@ def coefficient_tables(
     xp, m = backend.xp, s.shape[1]
     if s.shape[0] == 0:
         return Tables(backend.zeros((0, rules.TABLES, m, m)), backend.zeros((0, m, rules.MOMENTS)))
-    for what, sizes in (("a weight vector's norm", s), ("a threshold's size", xp.abs(b))):
-        largest = float(backend.read(xp.max(sizes)))
-        if not largest <= LARGEST:
-            raise ValueError(
-                f"The Fisher matrix needs norms of W's columns and sizes of b up to {LARGEST:g}, "
-                f"but {what} is {largest:.3g}. Rescale the inputs to unit variance."
-            )
+    largest = float(backend.read(xp.max(xp.maximum(s, xp.abs(b)))))
+    if not largest <= LARGEST:
+        raise ValueError(
+            f"The Fisher matrix needs the norms of W's columns, and the sizes of b, to be at most "
+            f"{LARGEST:g}; the largest is {largest:.3g}. Rescale the inputs to unit variance."
+        )
     rho = (directions @ directions.mT) * (1 - backend.eye(m))
     if isinstance(activation, str):
         kind, edges = BUILTINS[activation][:2]
