@@ -98,7 +98,7 @@ def _reason(converged: Array, tol: float, epochs: int) -> str:
     if converged.all():
         return f"Converged: {rule}."
     some = f" {converged.sum()} of {converged.size} networks converged." if converged.any() else ""
-    return f"Reached the limit of {epochs} epochs.{some}"
+    return f"Reached the limit of {epochs} epoch{'' if epochs == 1 else 's'}.{some}"
 
 
 def train(
@@ -187,7 +187,7 @@ def _run(
 ) -> tuple[Perceptron, Array, Array]:
     """The final network, the losses (epochs run + 1, B) and which networks converged.
 
-    A network's result is recorded when it converges, so it does not depend on the rest of the batch.
+    A network's result is recorded when it converges, so the rest of the batch cannot change it.
     """
     backend, xp, layout = net._backend, net._backend.xp, net._layout
     objective = _Objective(data)

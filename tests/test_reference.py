@@ -8,8 +8,8 @@ import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.special import expit
 
+from tests.models import CUSTOM, two_units
 from tests.reference import definition, paper
 from tests.reference.activations import ACTIVATIONS
 
@@ -18,16 +18,6 @@ mp.dps = 40
 
 STORED = json.loads((Path(__file__).parent / "data" / "fisher-values.json").read_text())["cases"]
 SMOOTH = [name for name, activation in ACTIVATIONS.items() if not activation.kinks]
-CUSTOM = {
-    "elu": (
-        lambda u: np.maximum(u, 0) + np.expm1(np.minimum(u, 0)),
-        lambda u: np.exp(np.minimum(u, 0)),
-        [0],
-    ),
-    "leaky": (lambda u: np.maximum(u, u / 8), lambda u: np.where(u > 0, 1, 1 / 8), [0]),
-    "hardtanh": (lambda u: np.clip(u, -1, 1), lambda u: 1.0 * (np.abs(u) < 1), [-1, 1]),
-    "silu": (lambda u: u * expit(u), lambda u: expit(u) * (1 + u * expit(-u)), []),
-}
 EXACT = {
     "tanh": (mp.tanh, lambda u: mp.sech(u) ** 2),
     "bipolar": (lambda u: mp.tanh(u / 2), lambda u: mp.sech(u / 2) ** 2 / 2),
@@ -56,12 +46,6 @@ def assert_same_matrix(actual, expected, tolerance=1e-13):
     scale = np.outer(root, root)
     assert_array_equal(actual[scale == 0], 0)
     assert np.max(np.abs(actual - expected)[scale > 0] / scale[scale > 0]) <= tolerance
-
-
-def two_units(first_norm, second_norm, angle):
-    """Return W for two units in a plane, the first along an axis. Angles 0 and π are exact."""
-    sine = 0.0 if angle == np.pi else np.sin(angle)
-    return np.array([[first_norm, second_norm * np.cos(angle)], [0.0, second_norm * sine]])
 
 
 def precise_columns(weights):

@@ -23,14 +23,13 @@ def _tanh(h: float) -> tuple[float, float]:
 @register_jitable
 def activate(kind: int, h: float) -> tuple[float, float]:
     """Return φ(h) and φ′(h)."""
-    if kind == TANH:
-        return _tanh(h)
-    if kind == BIPOLAR:
-        value, slope = _tanh(h / 2)
-        return value, slope / 2
+    if kind in (TANH, BIPOLAR):
+        gain = 1.0 if kind == TANH else 0.5
+        value, slope = _tanh(gain * h)
+        return value, gain * slope
     if kind == RELU:
         return (h, 1.0) if h > 0 else (0.0, 0.0)
-    if kind == LOGISTIC or kind == SOFTPLUS:  # noqa: SIM109
+    if kind in (LOGISTIC, SOFTPLUS):
         e = math.exp(-abs(h))
         share = 1 / (1 + e)
         logistic = share if h > 0 else e * share

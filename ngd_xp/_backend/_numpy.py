@@ -13,7 +13,7 @@ from ngd_xp_kernels import rules
 from ._portable import Array, Backend
 
 # Measured crossovers; benchmarks/crossover.py repeats the first.
-_LAPACK_SIZE = 40  # from this order on, LAPACK factors faster than the Schur kernel
+_LAPACK_SIZE = 56  # from this order on, LAPACK factors faster than the Schur kernel
 _LAPACK_WORK = 2**22  # from this size²·columns on, it substitutes faster for many columns
 _CACHED_ENTRIES = 2**20  # a slab of this many entries stays in cache between two products
 
@@ -35,7 +35,7 @@ def _small_eye(size: int) -> Array:
 def _plain(x: Array) -> NDArray[np.float64]:
     """The one array type that the kernels are compiled for."""
     flags = x.flags
-    return x if flags.c_contiguous and flags.writeable else np.array(x, order="C")  # type: ignore[no-any-return]
+    return x if flags.c_contiguous and flags.writeable else np.array(x, order="C")
 
 
 def _lapack_cholesky(A: Array) -> tuple[Array, Array]:

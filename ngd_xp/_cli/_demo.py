@@ -1,4 +1,4 @@
-"""``ngd-xp demo``: natural against ordinary gradient, and the structured solve against a dense one."""
+"""``ngd-xp demo``: natural against ordinary gradient, and a structured against a dense solve."""
 
 import functools
 import time
@@ -47,7 +47,7 @@ def _compare_training(rng: np.random.Generator) -> None:
         result, seconds = _timed(functools.partial(fit, optimizer=optimizer, epochs=most_passes))
         error = np.sum((result.net.parameters - truth) ** 2)
         print(
-            f"{name:30}{len(result.loss) - 1:8,}{seconds:9.2f}{result.loss[-1]:11.6f}{error:15.2e}"
+            f"{name:30}{len(result.loss):8,}{seconds:9.2f}{result.loss[-1]:11.6f}{error:15.2e}"
             + ("" if result.converged else "  (not converged)")
         )
     bound = cramer_rao_bound(teacher, noise, rows)
@@ -63,7 +63,7 @@ def _compare_solves(rng: np.random.Generator) -> None:
     n, m, damping = 500, 8, 1e-4
     net = Perceptron.random(n, m, rng=rng)
     g = rng.normal(size=net.parameters.size)
-    runs = [_timed(lambda: fisher(net).solve(g, damping=damping)) for _ in range(21)]
+    runs = [_timed(lambda: fisher(net).solve(g, damping=damping)) for _ in range(201)]
     step, seconds = runs[0][0], np.median([seconds for _, seconds in runs])
     dense = fisher(net).to_dense()
     dense[np.diag_indices_from(dense)] += damping

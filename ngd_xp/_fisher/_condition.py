@@ -15,7 +15,8 @@ SINGULAR = 1e-13
 DOUBTFUL = 1e-10
 DOUBTFUL_FLOAT32 = 1e-6  # where the n-sized products are rounded to float32
 
-_ALIKE = 1e-2  # units this close, relative to their size, are named as a cause
+# Distances between units, relative to their size. The least eigenvalue can fall as the sixth power.
+_SAME, _CLOSE = 1e-14, 0.2
 _MOST_CAUSES = 4
 
 
@@ -44,10 +45,7 @@ def check_condition(structure: Structure, factors: list[Factor], damping: Array)
     index = int(faulty[0] if singular else backend.read(xp.argmin(rcond)))
     others = f" (and {faulty.size - 1} more in the batch)" if faulty.size > 1 else ""
     subject = f"The Fisher matrix{structure.core.layout.locate(index)}{others}"
-    causes = "; ".join(itertools.islice(_causes(structure, index), _MOST_CAUSES)) or (
-        f"the effects of {structure.core.layout.m} units on {structure.net._layout.n} inputs are "
-        "nearly dependent, as happens with many units on few inputs or with small weights"
-    )
+    causes = "; ".join(itertools.islice(_causes(structure, index), _MOST_CAUSES))
     estimate, used = (float(backend.read(x[index])) for x in (rcond, damping))
     remedy = f"Raise damping= from {used:g}" if used else "Pass damping= to solve or inverse"
     if singular:
@@ -69,33 +67,52 @@ def _units(mask: Array) -> str:
 
 
 def _causes(structure: Structure, index: int) -> Iterator[str]:
-    """The known reasons for singularity that one network of the batch shows."""
+    """The reasons for singularity that one network of the batch shows; at least one."""
     core, net = structure.core, structure.net
     arrays = (core.s, core.U, core.a, net._parts.b, core.moment(rules.GG))
     s, U, a, b, slopes = (core.backend.read(x[index, ...]) for x in arrays)
-    trained = set(core.layout.trained)
+    relu = net.activation == "relu"
+    pairs = sorted(_close_pairs(np.column_stack([s[:, None] * U, b]), relu))
+    exact = [*_unit_causes(set(core.layout.trained), relu, s, a, b, slopes)]
+    exact += [f"{units} are {relation}" for gap, units, relation in pairs if gap <= _SAME]
+    yield from exact
+    if exact:
+        return
+    yield from (f"{units} are nearly {relation}" for _, units, relation in pairs[:2])
+    if not pairs or core.layout.m > net._layout.n:
+        yield (
+            "the parameters' effects are nearly dependent, as happens with many units on few "
+            "inputs, with small weights or with saturated units"
+        )
 
+
+def _unit_causes(
+    trained: set[str], relu: bool, s: Array, a: Array, b: Array, slopes: Array
+) -> Iterator[str]:
     scalable = (b == 0) | ("b" in trained)
-    if net.activation == "relu" and {"W", "a"} <= trained and scalable.any():
+    if relu and {"W", "a"} <= trained and scalable.any():
         yield (
             f"with relu, scaling the weights of {_units(scalable)} up and a down changes "
             'nothing, which frozen=("a",) rules out'
         )
     if trained & {"W", "b"} and not a.any(axis=1).all():
         yield f"a is zero for {_units(~a.any(axis=1))}, whose weights then have no effect"
-    if len(trained) > 1 and (s == 0).any():
+    if trained != {"W"} and (s == 0).any():
         yield f"the weight vector of {_units(s == 0)} is zero, which makes its output constant"
     if (slopes < 1e-280).any():
         yield f"the activation's slope is zero on almost every input for {_units(slopes < 1e-280)}"
-    units = np.column_stack([s[:, None] * U, b])
+
+
+def _close_pairs(units: Array, relu: bool) -> Iterator[tuple[float, str, str]]:
+    """(distance, names, relation) for rows (w, b) that are alike. relu ignores their sizes."""
     sizes = np.linalg.norm(units, axis=1)
-    for i in range(len(units)):
-        for sign, relation in ((1, "equal"), (-1, "opposite")):
-            gaps = np.linalg.norm(units[i + 1 :] - sign * units[i], axis=1)
-            for j in np.flatnonzero(gaps < _ALIKE * sizes[i]):
-                nearly = "nearly " if gaps[j] > 1e-14 * sizes[i] else ""
-                yield f"units {i} and {i + 1 + j} are {nearly}{relation}"
-        if net.activation == "relu" and s[i] > 0:
-            shared = np.abs(units[i + 1 :] @ units[i]) > (1 - 1e-12) * sizes[i] * sizes[i + 1 :]
-            for j in np.flatnonzero(shared & (np.abs(sizes[i + 1 :] / sizes[i] - 1) > _ALIKE)):
-                yield f"units {i} and {i + 1 + j} are parallel and switch on the same plane"
+    if relu:
+        units = units / np.maximum(sizes, 1e-300)[:, None]
+        sizes = np.ones_like(sizes)
+    relations = ("parallel", "antiparallel") if relu else ("equal", "opposite")
+    for i, (sign, relation) in itertools.product(
+        range(len(units)), zip((1, -1), relations, strict=True)
+    ):
+        gaps = np.linalg.norm(units[i + 1 :] - sign * units[i], axis=1) / max(sizes[i], 1e-300)
+        for j in np.flatnonzero(gaps < _CLOSE):
+            yield float(gaps[j]), f"units {i} and {i + 1 + j}", relation

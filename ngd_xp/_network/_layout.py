@@ -73,7 +73,9 @@ class Layout:
         xp, flat = backend.xp, []
         for name in self.trained:
             part = getattr(parts, name)
-            flat.append(xp.reshape(part, (*part.shape[: -len(self.shapes[name])], self.sizes[name])))
+            flat.append(
+                xp.reshape(part, (*part.shape[: -len(self.shapes[name])], self.sizes[name]))
+            )
         return xp.concat(flat, axis=-1)
 
     def unflatten(self, backend: Backend, x: Array) -> Array:

@@ -67,8 +67,13 @@ def portable_tables(
     """The tables, (B, TABLES, m, m), and the units' moments, (B, m, MOMENTS)."""
     xp = backend.xp
     needed = rules.terms_needed(float(backend.read(xp.max(xp.abs(rho)))))
-    flat = (xp.reshape(x, (-1,)) for x in (s, b))
-    quadrature, *sums = integrate_units(activation, backend, *flat, min(needed, rules.MAX_TERMS))
+    quadrature, *sums = integrate_units(
+        activation,
+        backend,
+        xp.reshape(s, (-1,)),
+        xp.reshape(b, (-1,)),
+        min(needed, rules.MAX_TERMS),
+    )
     moments, coefficients = (xp.reshape(x, (*s.shape, -1)) for x in sums)
     tables = _series(backend, s, rho, moments[..., rules.F], coefficients)
     if needed > rules.MAX_TERMS:
