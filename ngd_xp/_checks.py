@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,26 @@ from ._backend import NUMPY, Array, Backend, backend_of
 from ._errors import TooLargeError
 
 MAX_ENTRIES = 2**28  # of any dense matrix, over the whole batch: 2 GiB in float64
+
+
+class Pending:
+    """Checks on arrays that wait to share one read, because each read makes a GPU run dry."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._checks: list[tuple[Array, Callable[[], str]]] = []
+
+    def require(self, valid: Array, message: Callable[[], str]) -> None:
+        self._checks.append((valid, message))
+
+    def settle(self, *questions: Array) -> list[bool]:
+        """Raise ValueError for the first failed check. Say if each question is true throughout."""
+        checks, self._checks = self._checks, []
+        answers = self.backend.all_true([*questions, *(valid for valid, _ in checks)])
+        for valid, (_, message) in zip(answers[len(questions) :], checks, strict=True):
+            if not valid:
+                raise ValueError(message())
+        return answers[: len(questions)]
 
 
 def _bad_dtype(name: str, dtype: Any) -> TypeError:
@@ -49,10 +70,13 @@ def shared_backend(**values: Any) -> tuple[Backend, Any]:
     return NUMPY, np.float64
 
 
-def as_floats(name: str, value: Any, backend: Backend, dtype: Any) -> Array:
+def as_floats(
+    name: str, value: Any, backend: Backend, dtype: Any, pending: Pending | None = None
+) -> Array:
     """`value` as a finite float32 or float64 array of `backend`. It may share memory with `value`.
 
-    An array keeps its floating dtype. Numbers and lists take `dtype`.
+    An array keeps its floating dtype. Numbers and lists take `dtype`. The check that it is finite
+    is left in `pending`, if that is given.
     """
     home, xp = backend_of(value), backend.xp
     if home is None:
@@ -71,36 +95,49 @@ def as_floats(name: str, value: Any, backend: Backend, dtype: Any) -> Array:
         array = value
     else:
         raise _bad_dtype(name, value.dtype)
-    if not backend.finite(array):
-        raise ValueError(
+    checks = pending or Pending(backend)
+    checks.require(
+        backend.finite(array),
+        lambda: (
             f"{name} contains NaN or infinity (as {array.dtype}). Remove or replace those entries."
-        )
+        ),
+    )
+    if pending is None:
+        checks.settle()
     return array
 
 
 def as_positive(
     name: str,
     value: Any,
-    backend: Backend,
+    pending: Pending,
     shape: tuple[int, ...],
     each: str,
     *,
     zero: bool = False,
 ) -> Array:
-    """A positive number, or one for `each` of `shape`, as a flat float64 array."""
-    xp, size = backend.xp, math.prod(shape)
+    """A positive number, or one for `each` of `shape`, as a new flat float64 array.
+
+    Until `pending` is settled, bad entries are 1, so that it is safe to compute with the array.
+    """
+    backend, size = pending.backend, math.prod(shape)
+    xp = backend.xp
     if isinstance(value, float | int):
         value = as_number(name, value, zero=zero)
         return xp.full((size,), value, dtype=xp.float64, device=backend.device)
-    array = backend.cast(as_floats(name, value, backend, xp.float64))
+    array = backend.cast(as_floats(name, value, backend, xp.float64, pending))
     if tuple(array.shape) not in ((), shape):
         raise ValueError(
             f"{name} must be a number or one per {each}, shape {shape}; "
             f"got shape {tuple(array.shape)}."
         )
-    if size:
-        as_number(name, float(backend.read(xp.min(array))), zero=zero)
-    return backend.copy(xp.reshape(xp.broadcast_to(array, shape), (size,)), xp.float64)
+    valid = xp.isfinite(array) & (array >= 0 if zero else array > 0)
+    pending.require(valid, lambda: _out_of_range(name, float(backend.read(xp.min(array))), zero))
+    return xp.reshape(xp.where(valid, array, backend.zeros(shape) + 1), (size,))
+
+
+def _out_of_range(name: str, value: float, zero: bool) -> str:
+    return f"{name} must be finite and {'zero or positive' if zero else 'positive'}, got {value}."
 
 
 def as_number(name: str, value: Any, *, zero: bool = False) -> float:
@@ -109,8 +146,7 @@ def as_number(name: str, value: Any, *, zero: bool = False) -> float:
         raise TypeError(f"{name} must be a real number, got {value!r}.")
     number = float(value)
     if not math.isfinite(number) or number < 0 or (number == 0 and not zero):
-        least = "zero or positive" if zero else "positive"
-        raise ValueError(f"{name} must be finite and {least}, got {value}.")
+        raise ValueError(_out_of_range(name, number, zero))
     return number
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ._backend import Array
+from ._backend import Array, on_device
 from ._checks import as_count, as_number
 from ._errors import DivergenceError
 from ._network import Data, Perceptron, check_network
@@ -93,14 +93,15 @@ def _check_mode(optimizer: Any, loss: Any, batch_size: Any, rows: int) -> None:
         )
 
 
-def _reason(converged: Array, tol: float, epochs: int) -> str:
+def _reason(converged: int, count: int, tol: float, epochs: int) -> str:
     rule = f"the loss changed by less than {tol:g} of its value over {_WINDOW} epochs"
-    if converged.all():
+    if converged == count:
         return f"Converged: {rule}."
-    some = f" {converged.sum()} of {converged.size} networks converged." if converged.any() else ""
+    some = f" {converged} of {count} networks converged." if converged else ""
     return f"Reached the limit of {epochs} epoch{'' if epochs == 1 else 's'}.{some}"
 
 
+@on_device
 def train(
     net: Perceptron,
     x: Any,
@@ -173,7 +174,7 @@ def train(
         net=net,
         loss=xp.reshape(losses, (losses.shape[0], *layout.batch)),
         converged=converged if layout.batch else converged[()],
-        reason=_reason(backend.read(done), tol, epochs),
+        reason=_reason(int(backend.read(xp.sum(backend.cast(done)))), layout.count, tol, epochs),
     )
 
 
@@ -192,7 +193,7 @@ def _run(
     backend, xp, layout = net._backend, net._backend.xp, net._layout
     objective = _Objective(data)
     losses = [xp.reshape(objective(net)[0], (-1,))]
-    if not backend.finite(losses[0]):
+    if not backend.read(backend.finite(losses[0])):
         raise ValueError(
             f"The loss of the starting network is not finite in {net.dtype}. Rescale x, z or the "
             "network's parameters."
@@ -209,7 +210,7 @@ def _run(
         theta = layout.join(backend, net._parts)
         sound = done | (xp.isfinite(latest) & xp.all(xp.isfinite(theta), axis=-1))
         if not backend.read(xp.all(sound)):
-            where = layout.locate(int(np.argmin(backend.read(sound))))
+            where = layout.locate(int(backend.read(xp.argmin(backend.cast(sound)))))
             raise DivergenceError(
                 f"Training diverged at step {epoch}{where}: the loss is no longer finite. Lower "
                 "the rate, or use the default optimizer. The error's .net is the last finite "

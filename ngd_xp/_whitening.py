@@ -22,7 +22,7 @@ def _principal_axes(backend: Backend, x: Array) -> tuple[Array, Array]:
     """Second moments (B, 1, k) and their directions (B, n, k), with k = min(N, n)."""
     xp, (rows, n) = backend.xp, x.shape[1:]
     if rows >= n:
-        moments, axes = xp.linalg.eigh(x.mT @ x / rows)
+        moments, axes = xp.linalg.eigh(backend.inner(x.mT, x.mT) / rows)
         return moments[:, None, :], axes
     _, values, axes = xp.linalg.svd(x, full_matrices=False)
     return values[:, None, :] ** 2 / rows, axes.mT

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from ._backend import Array
-from ._checks import as_number
+from ._backend import Array, on_device
+from ._checks import Pending, as_number
 from ._fisher import FisherInverse
 from ._fisher._structure import Structure
 from ._network import Perceptron
@@ -58,6 +58,7 @@ class GradientDescent:
     def init(self, net: Perceptron) -> None:
         """There is no state."""
 
+    @on_device
     def update(self, net: Perceptron, state: None, objective: Objective) -> tuple[Perceptron, None]:
         """One step."""
         return net._with_flat(net.parameters - self.rate * objective(net)[1]), None
@@ -100,11 +101,13 @@ class DampedNaturalGradient:
     def __post_init__(self) -> None:
         object.__setattr__(self, "damping", as_number("damping", self.damping))
 
+    @on_device
     def init(self, net: Perceptron) -> Any:
         """The first damping, for each network."""
         zeros = net._backend.zeros((net._layout.count,))
         return _Damped(zeros + self.damping, zeros + 2)
 
+    @on_device
     def update(self, net: Perceptron, state: Any, objective: Objective) -> tuple[Perceptron, Any]:
         """Try one step."""
         backend, xp, layout = net._backend, net._backend.xp, net._layout
@@ -116,7 +119,7 @@ class DampedNaturalGradient:
         if state.net is not net:
             state = _Damped(state.damping, state.growth, net, *evaluate(net))
         damping, growth, _, loss, gradient, structure = state
-        structure = structure or Structure.of(net, backend.zeros((layout.p,)) + 1)
+        structure = structure or Structure.of(net, backend.zeros((layout.p,)) + 1, Pending(backend))
 
         # A bad factor needs no verdict here: it gives a finite step, which the loss then judges.
         step = backend.cast(FisherInverse(structure, damping)._times(gradient[:, None, :])[:, 0, :])
@@ -130,10 +133,11 @@ class DampedNaturalGradient:
         W, _, b, _ = trial._parts
         in_range = xp.all(xp.vecdot(W, W) + b * b < (LARGEST / 2) ** 2, axis=-1)
         kept = (decrease > 0) & in_range
-        quality = decrease / backend.at_least(predicted, 1e-300)
-        shrink = backend.at_least(1 - (2 * xp.clip(quality, 0.0, 1.0) - 1) ** 3, 1 / 3)
-        damping = xp.clip(damping * xp.where(kept, shrink, growth), _LEAST_DAMPING, _MOST_DAMPING)
-        growth = xp.where(kept, xp.full_like(growth, 2), xp.clip(2 * growth, max=_MOST_DAMPING))
+        quality = backend.at_least(decrease, 0.0) / backend.at_least(predicted, 1e-300)
+        shrink = backend.at_least(1 - (2 * backend.at_most(quality, 1.0) - 1) ** 3, 1 / 3)
+        damping = backend.at_least(damping * xp.where(kept, shrink, growth), _LEAST_DAMPING)
+        damping = backend.at_most(damping, _MOST_DAMPING)
+        growth = xp.where(kept, xp.full_like(growth, 2), backend.at_most(2 * growth, _MOST_DAMPING))
 
         if backend.read(xp.any(kept)):
             net, structure = net._with_flat(xp.where(kept[:, None], trial_theta, theta)), None

@@ -3,21 +3,24 @@
 from typing import Any
 
 from ._activations import AnyActivation, check_activation
-from ._backend import Array, rules
-from ._checks import as_floats, shared_backend
+from ._backend import Array, on_device, rules
+from ._checks import Pending, as_floats, shared_backend
 from ._fisher import fisher
 from ._network import Perceptron, check_network
-from ._tables import coefficient_tables
+from ._tables import coefficient_tables, require_range
 
 __all__ = ["committee_constants", "d1", "d2"]
 
 
+@on_device
 def _moment(which: int, w: Any, b: Any, activation: AnyActivation) -> Array:
     backend, dtype = shared_backend(w=w, b=b)
     xp = backend.xp
     w, b = as_floats("w", w, backend, dtype), as_floats("b", b, backend, dtype)
-    if backend.read(xp.any(w < 0)):
-        raise ValueError("w is the norm of a weight vector, so it must be zero or positive.")
+    pending = Pending(backend)
+    pending.require(w >= 0, lambda: "w is the norm of a weight vector, so it cannot be negative.")
+    require_range(pending, w, b)
+    pending.settle()
     dtype = xp.result_type(w, b)
     w, b = xp.broadcast_arrays(w, b)
     s, thresholds = (xp.reshape(backend.cast(x), (-1, 1)) for x in (w, b))
@@ -53,6 +56,7 @@ def d2(w: Any, b: Any = 0.0, *, activation: AnyActivation = "tanh") -> Array:
     return _moment(rules.GGZZ, w, b, activation)
 
 
+@on_device
 def committee_constants(net: Perceptron) -> tuple[Array, Array]:
     """Theorem 2: the c₀ and c₁ for which the Cramér-Rao bound is σ²(c₀ + c₁n)/n_samples.
 

@@ -1,49 +1,60 @@
-"""One fixture runs a test on NumPy, and on a device that allows no hidden transfer."""
+"""One fixture, `arrays`, runs a test on each array library. Those tests are the contract suite."""
 
 import importlib.util
 
 import array_api_strict as strict
-import numpy as np
 import pytest
 from hypothesis import settings
+
+from tests.arrays import Arrays
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
-LIBRARIES = ["numpy", "strict", *(["torch"] if importlib.util.find_spec("torch") else [])]
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cuda",
+        choices=["cupy", "simulated"],
+        help="run only the contract suite: on a GPU, or with NUMBA_ENABLE_CUDASIM=1",
+    )
 
 
-class Arrays:
-    """Moves test data to an array library, and checks that results come back in it."""
+def pytest_configure(config):
+    if config.getoption("cuda") == "cupy":
+        try:
+            Arrays("cupy")
+        except (ImportError, RuntimeError) as error:
+            raise pytest.UsageError(f"--cuda=cupy needs CuPy and a CUDA device: {error}") from error
 
-    def __init__(self, name):
-        self.name = name
-        self.xp = strict if name == "strict" else importlib.import_module(name)
-        self.device = strict.Device("device1") if name == "strict" else "cpu"
-        self._type = type(self.put(np.zeros(1)))
 
-    def put(self, x):
-        if x is None:
-            return None
-        return self.xp.asarray(np.array(x, order="C"), device=self.device)
+def pytest_generate_tests(metafunc):
+    if "arrays" in metafunc.fixturenames:
+        torch = ["torch"] if importlib.util.find_spec("torch") else []
+        cuda = metafunc.config.getoption("cuda")
+        metafunc.parametrize(
+            "arrays", [cuda] if cuda else ["numpy", "strict", *torch], indirect=True
+        )
 
-    def get(self, x):
-        if isinstance(x, np.generic) and self.name == "numpy":
-            return np.asarray(x)
-        assert isinstance(x, self._type)
-        assert str(x.device) == str(self.device)
-        return x if self.name == "numpy" else np.from_dlpack(x, device="cpu")
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("cuda"):
+        items[:] = [item for item in items if "arrays" in item.fixturenames]
 
 
 def _refuse_transfer(self):
     raise AssertionError("a value left the device outside Backend.read")
 
 
-@pytest.fixture(params=LIBRARIES)
+@pytest.fixture
 def arrays(request, monkeypatch):
     library = Arrays(request.param)
-    if library.name == "strict":
+    if library.xp is strict:
         for conversion in ("__bool__", "__float__", "__int__", "__index__"):
-            monkeypatch.setattr(library._type, conversion, _refuse_transfer)
+            monkeypatch.setattr(library.type, conversion, _refuse_transfer)
+    if library.name == "simulated":
+        from tests.cuda.simulated import install
+
+        install(monkeypatch, request.node.get_closest_marker("real_blocks") is not None)
     with strict.ArrayAPIStrictFlags(boolean_indexing=False, data_dependent_shapes=False):
         yield library

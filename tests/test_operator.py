@@ -189,7 +189,7 @@ BAD = [
     (lambda: ngd.fisher(NET, [-1.0]), ValueError, "noise_std must be finite and positive"),
     (lambda: ngd.fisher(NET, np.nan), ValueError, "noise_std"),
     (lambda: ngd.fisher(NET, [1.0, 2.0]), ValueError, "one per output"),
-    (lambda: ngd.fisher(NET, 1e-200), ValueError, "overflows float64"),
+    (lambda: ngd.fisher(NET, 1e-200), ValueError, "overflow float64"),
     (lambda: ngd.cramer_rao_bound(NET, n_samples=0), ValueError, "n_samples"),
     (lambda: G @ V[1:], ValueError, r"\(10,\) or \(10, k\); got \(9,\)"),
     (lambda: G @ 1.0, ValueError, "v must have shape"),

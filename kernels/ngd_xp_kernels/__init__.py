@@ -2,5 +2,5 @@
 
 ``rules`` holds constants and formulas and needs no Numba. ``activations``, ``tables`` and
 ``schur`` hold the scalar bodies: they allocate nothing and call only ``math``, so a CPU or a
-CUDA driver can run them. ``cpu`` holds the CPU drivers.
+CUDA driver can run them. ``cpu`` and ``gpu`` hold the drivers.
 """

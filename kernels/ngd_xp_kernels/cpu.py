@@ -29,7 +29,7 @@ def _build(stamp: str) -> tuple[Kernel, ...]:
         edges: Floats,
         s: Floats,
         b: Floats,
-        closest: Floats,
+        rho: Floats,
         moments: Floats,
         coefficients: Floats,
     ) -> None:
@@ -38,7 +38,7 @@ def _build(stamp: str) -> tuple[Kernel, ...]:
         for index in range(start, stop):
             net, i = divmod(index, s.shape[1])
             at = (net, i)
-            tables.unit(kind, edges, s[at], b[at], closest[at], work, moments[at], coefficients[at])
+            tables.unit(kind, edges, s[at], b[at], rho[at], work, moments[at], coefficients[at])
 
     @kernel
     def rows(
@@ -56,8 +56,9 @@ def _build(stamp: str) -> tuple[Kernel, ...]:
             net, i = divmod(index, s.shape[1])
             tables.diagonal(s[net, i], moments[net, i], out[net], i)
             for j in range(i):
+                ci, cj = coefficients[net, i], coefficients[net, j]
                 unfinished[net, i, j] = not tables.series(
-                    s[net], rho[net, i, j], moments[net], coefficients[net], out[net], i, j
+                    s[net], rho[net, i, j], moments[net], ci, cj, out[net], i, j
                 )
 
     @kernel
@@ -74,10 +75,13 @@ def _build(stamp: str) -> tuple[Kernel, ...]:
         out: Floats,
     ) -> None:
         _ = stamp
+        sums = np.empty(tables.PLANE_SUMS)
         for index in range(start, stop):
             row, j = divmod(pairs[index], s.shape[1])
             net, i = divmod(row, s.shape[1])
-            tables.plane(kind, edges, s[net], b[net], directions[net], moments[net], out[net], i, j)
+            U = directions[net]
+            tables.plane_sums(kind, edges, s[net], b[net], U, moments[net], i, j, 0, 1, sums)
+            tables.plane_entries(s[net], U, sums, out[net], i, j)
 
     @kernel
     def recursion(start: int, stop: int, matrices: Floats, block: int, positive: Flags) -> None:
@@ -137,10 +141,9 @@ def _fill(
     moments: Floats,
     out: Floats,
 ) -> None:
-    closest = np.abs(rho).max(axis=-1)
-    count = min(rules.terms_needed(float(closest.max())), rules.MAX_TERMS) + 2
+    count = min(rules.terms_needed(float(np.abs(rho).max())), rules.MAX_TERMS) + 2
     coefficients = np.empty((*s.shape, count))
-    spread(_units, s.size, 8e-6 + 3e-7 * count, kind, edges, s, b, closest, moments, coefficients)
+    spread(_units, s.size, 8e-6 + 3e-7 * count, kind, edges, s, b, rho, moments, coefficients)
     unfinished = np.zeros(rho.shape, dtype=np.bool_)
     seconds = 3e-9 * s.shape[1] * count
     spread(_rows, s.size, seconds, s, rho, moments, coefficients, out, unfinished)

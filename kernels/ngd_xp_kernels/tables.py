@@ -41,6 +41,8 @@ from .rules import (
 
 Floats = NDArray[np.float64]
 
+PLANE_SUMS = 11
+
 _ROOTS = np.sqrt(np.arange(MAX_TERMS + 4.0))
 _OVER_ROOTS = 1 / np.maximum(_ROOTS, 1)
 
@@ -138,16 +140,19 @@ def unit(
     edges: Floats,
     s: float,
     b: float,
-    rho: float,
+    rho: Floats,
     work: Floats,
     moments: Floats,
     coefficients: Floats,
 ) -> None:
-    """Fill a unit's moments, and as many Hermite coefficients of g as correlation `rho` needs.
+    """Fill a unit's moments, and as many Hermite coefficients of g as its cosines `rho` need.
 
     `work` is scratch space: three rows, and any multiple of ORDER columns.
     """
-    terms = terms_needed(rho)
+    closest = 0.0
+    for j in range(rho.shape[0]):
+        closest = max(closest, abs(rho[j]))
+    terms = terms_needed(closest)
     count = min(terms, MAX_TERMS) + 2
     reach = rules.NEAR_REACH
     rim = max(abs(activate(kind, b - s * reach)[1]), abs(activate(kind, b + s * reach)[1]))
@@ -192,21 +197,29 @@ def _store_symmetric(
 
 
 @register_jitable
+def series_suffices(rho: float, moments: Floats, i: int, j: int) -> bool:
+    short = terms_needed(rho) <= MAX_TERMS
+    return bool(short or series_converges(rho, moments[i, TAIL], moments[j, TAIL]))
+
+
+@register_jitable
 def series(
-    s: Floats, rho: float, moments: Floats, coefficients: Floats, out: Floats, i: int, j: int
+    s: Floats, rho: float, moments: Floats, ci: Floats, cj: Floats, out: Floats, i: int, j: int
 ) -> bool:
-    """Write a pair's entries from Mehler's series. Return False if it would not converge."""
-    terms = terms_needed(rho)
-    if terms > MAX_TERMS and not series_converges(rho, moments[i, TAIL], moments[j, TAIL]):
+    """Write a pair's entries by Mehler's series in the coefficients `ci` and `cj`.
+
+    Return False, and write nothing, if the series would not converge.
+    """
+    if not series_suffices(rho, moments, i, j):
         return False
     t00 = t10 = t01 = t11 = t20 = t02 = t21 = t12 = t31 = t22 = t13 = 0.0
     fi, fj = moments[i, F], moments[j, F]
     power = 1.0
-    for k in range(min(terms, MAX_TERMS)):
+    for k in range(min(terms_needed(rho), MAX_TERMS)):
         once = _ROOTS[k + 1]
         twice = once * _ROOTS[k + 2]
-        gi, gj = coefficients[i, k], coefficients[j, k]
-        di, dj = once * coefficients[i, k + 1], once * coefficients[j, k + 1]
+        gi, gj = ci[k], cj[k]
+        di, dj = once * ci[k + 1], once * cj[k + 1]
         t00 += power * fi * fj
         t10 += power * gi * fj
         t01 += power * fi * gj
@@ -216,8 +229,8 @@ def series(
         t21 += power * di * gj
         t12 += power * gi * dj
         t22 += power * di * dj
-        t31 += power * twice * coefficients[i, k + 2] * gj
-        t13 += power * twice * gi * coefficients[j, k + 2]
+        t31 += power * twice * ci[k + 2] * gj
+        t13 += power * twice * gi * cj[k + 2]
         fi, fj = s[i] * gi * _OVER_ROOTS[k + 1], s[j] * gj * _OVER_ROOTS[k + 1]
         power *= rho
     ss, sd, dd = from_series(t31, t22, t13)
@@ -265,29 +278,36 @@ def _half_angle(directions: Floats, i: int, j: int) -> tuple[float, float]:
 
 
 @register_jitable
-def plane(
+def plane_sums(
     kind: int,
     edges: Floats,
     s: Floats,
     b: Floats,
     directions: Floats,
     moments: Floats,
-    out: Floats,
     i: int,
     j: int,
+    lane: int,
+    lanes: int,
+    sums: Floats,
 ) -> None:
-    """Write a pair's entries by quadrature, with zᵢ = z and zⱼ = ρz + σy."""
+    """Integrate a pair on its plane, with zᵢ = z and zⱼ = ρz + σy, into PLANE_SUMS numbers.
+
+    This takes the outer nodes numbered `lane` modulo `lanes`; the lanes' sums add up to the whole.
+    """
     c, e = _half_angle(directions, i, j)
     rho, sigma = c * c - e * e, 2 * c * e
     reach, width = _window(moments[i, FAR] > 0)
     ff = gf = gfz = fg = fgz = gg = ggz = ggy = ggzz = ggzy = ggyy = 0.0
+    node = lane
     start = -reach
     while start < reach:
         end = _panel_end(start, min(start + width, reach), edges, s[i], b[i])
         end = _panel_end(start, end, edges, s[j] * rho, b[j])
         if sigma > 0:  # the mean over y blurs unit j's bend at h = 0 by σ
             end = _panel_end(start, end, CROSS_EDGES, rho / sigma, b[j] / (s[j] * sigma))
-        for q in range(ORDER):
+        while node < ORDER:
+            q, node = node, node + lanes
             z = start + (end - start) * NODES[q]
             density = math.exp(-z * z / 2)
             f, g = activate(kind, s[i] * z + b[i])
@@ -310,7 +330,18 @@ def plane(
             ggzz += g * g0 * (z * z - 1)
             ggzy += g * g1 * z
             ggyy += g * g2
-        start = end
+        start, node = end, node - ORDER
+    sums[0], sums[1], sums[2], sums[3], sums[4], sums[5] = ff, gf, gfz, fg, fgz, gg
+    sums[6], sums[7], sums[8], sums[9], sums[10] = ggz, ggy, ggzz, ggzy, ggyy
+
+
+@register_jitable
+def plane_entries(s: Floats, directions: Floats, sums: Floats, out: Floats, i: int, j: int) -> None:
+    """Write a pair's entries from its whole sums."""
+    c, e = _half_angle(directions, i, j)
+    rho = c * c - e * e
+    ff, gf, gfz, fg, fgz, gg = sums[0], sums[1], sums[2], sums[3], sums[4], sums[5]
+    ggz, ggy, ggzz, ggzy, ggyy = sums[6], sums[7], sums[8], sums[9], sums[10]
     over_c, over_e = (1 / c if c > 0 else 0.0), (1 / e if e > 0 else 0.0)
     t21, t12, ss, sd, dd = from_plane(c, e, over_c, over_e, ggz, ggy, ggzz, ggzy, ggyy)
     _store_symmetric(out, i, j, ff, gg, ss, sd, dd)

@@ -1,16 +1,28 @@
 """The only code that knows the array library or imports a kernel."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import array_api_compat as compat
 import numpy as np
 
 from ngd_xp_kernels import rules
 
+from ._cupy import cupy_backend
 from ._numpy import NUMPY
 from ._portable import Array, Backend
 
-__all__ = ["NUMPY", "Array", "Backend", "backend_of", "rules"]
+__all__ = ["NUMPY", "Array", "Backend", "backend_of", "on_device", "rules"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _backend_for(x: Array) -> Backend:
+    if compat.is_cupy_array(x):
+        return cupy_backend(x.device.id)
+    return Backend(compat.array_namespace(x), compat.device(x))
 
 
 def backend_of(value: Any) -> Backend | None:
@@ -19,4 +31,22 @@ def backend_of(value: Any) -> Backend | None:
         return NUMPY
     if isinstance(value, np.generic | float | int) or not compat.is_array_api_obj(value):
         return None
-    return Backend(compat.array_namespace(value), compat.device(value))
+    return _backend_for(value)
+
+
+def on_device(function: Callable[P, T]) -> Callable[P, T]:
+    """Run a public call on the device of its first network, operator or array.
+
+    CuPy works on the current device, whichever one its operands are on.
+    """
+
+    @functools.wraps(function)
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
+        for value in (*args, *kwargs.values()):
+            backend = getattr(value, "_backend", None) or backend_of(value)
+            if isinstance(backend, Backend):
+                with backend.scope():
+                    return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return scoped

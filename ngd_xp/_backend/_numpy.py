@@ -61,6 +61,9 @@ class NumpyBackend(Backend):
     def read(self, x: Array) -> NDArray[Any]:
         return np.asarray(x)
 
+    def all_true(self, flags: list[Array]) -> list[bool]:
+        return [bool(flag.all()) for flag in flags]
+
     def put(self, host: Any, dtype: Any = None) -> Array:
         return np.asarray(host, dtype=np.float64 if dtype is None else dtype)
 
@@ -76,11 +79,11 @@ class NumpyBackend(Backend):
     def protect(self, x: Array) -> Array:
         return np.broadcast_to(x, x.shape)  # a read-only view
 
-    def finite(self, x: Array) -> bool:
+    def finite(self, x: Array) -> Array:
         # A dot product is the quickest pass over a large array, and allocates nothing.
         if x.flags.c_contiguous and math.isfinite(np.vdot(x, x)):
-            return True
-        return bool(np.isfinite(x).all())
+            return np.True_
+        return np.isfinite(x).all()
 
     def erfc(self, x: Array) -> Array:
         from scipy.special import erfc

@@ -1,5 +1,6 @@
 """What the array API standard lacks, written in the standard. Everything stays on its device."""
 
+import contextlib
 import functools
 import math
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ngd_xp_kernels import rules
 Array: TypeAlias = Any
 
 _ERFC_CENTRE = 3.75
+_FLOAT32_TERMS = 2**15  # the longest sum left to float32; some libraries add term by term
 
 
 @functools.cache
@@ -41,9 +43,18 @@ class Backend:
     def __str__(self) -> str:
         return f"{self.xp.__name__.removeprefix('array_api_compat.')} on {self.device}"
 
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which new arrays land on this device."""
+        return contextlib.nullcontext()
+
     def read(self, x: Array) -> NDArray[Any]:
         """Copy a small array to the host. This is the only way that values leave the device."""
         return np.from_dlpack(x, device="cpu")
+
+    def all_true(self, flags: list[Array]) -> list[bool]:
+        """Whether each array is true throughout, in one read."""
+        answers = self.read(self.xp.stack([self.xp.all(flag) for flag in flags]))
+        return [bool(answer) for answer in answers]
 
     def put(self, host: Any, dtype: Any = None) -> Array:
         """Copy host data to the device, as float64 unless told otherwise."""
@@ -65,6 +76,9 @@ class Backend:
     def at_least(self, x: Array, floor: float) -> Array:
         return self.xp.where(x < floor, self.xp.full_like(x, floor), x)
 
+    def at_most(self, x: Array, ceiling: float) -> Array:
+        return -self.at_least(-x, -ceiling)
+
     def copy(self, x: Array, dtype: Any) -> Array:
         """A copy that shares nothing with `x`."""
         return self.xp.astype(x, dtype, copy=True)
@@ -73,8 +87,21 @@ class Backend:
         """`x` in a form through which a caller cannot change it."""
         return self.copy(x, x.dtype)
 
-    def finite(self, x: Array) -> bool:
-        return bool(self.read(self.xp.all(self.xp.isfinite(x))))
+    def finite(self, x: Array) -> Array:
+        """Whether every entry is finite, as a 0-d array."""
+        return self.xp.all(self.xp.isfinite(x))
+
+    def matmul(self, A: Array, B: Array) -> Array:
+        """A @ B, for products that may be n-sized."""
+        return A @ B
+
+    def inner(self, A: Array, B: Array) -> Array:
+        """A @ Bᵀ in float64, for long rows."""
+        n = A.shape[-1]
+        if A.dtype == self.xp.float64:
+            return self.matmul(A, B.mT)
+        slabs = [slice(at, min(at + _FLOAT32_TERMS, n)) for at in range(0, n, _FLOAT32_TERMS)]
+        return sum(self.cast(self.matmul(A[..., slab], B[..., slab].mT)) for slab in slabs)
 
     def erfc(self, x: Array) -> Array:
         xp = self.xp
@@ -125,7 +152,8 @@ class Backend:
 
     def combine(self, K: Array, V: Array, Y: Array, frame: Array, tail: Array) -> Array:
         """K @ V + Y @ frame, flattened to (B, k, m·n) and followed by `tail`."""
-        weights = K @ V + Y @ frame
+        weights = self.matmul(K, V)
+        weights += self.matmul(Y, frame)
         batch, k, m, n = V.shape
         return self.xp.concat([self.xp.reshape(weights, (batch, k, m * n)), tail], axis=-1)
 

@@ -14,7 +14,7 @@ from ..paper import d1, d2
 
 _LIBRARIES = {
     "numpy": "Numba CPU kernels",
-    "cupy": "portable path",
+    "cupy": "Numba CUDA kernels",
     "torch": "portable path",
     "array_api_strict": "portable path",
 }

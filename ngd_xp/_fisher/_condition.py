@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._backend import Array, rules
+from .._checks import Pending
 from .._errors import SingularFisherError, warn_ill_conditioned
 from .._linalg import Factor
 from ._structure import Structure
@@ -20,8 +21,13 @@ _SAME, _CLOSE = 1e-14, 0.2
 _MOST_CAUSES = 4
 
 
-def check_condition(structure: Structure, factors: list[Factor], damping: Array) -> None:
-    """Raise or warn if the damped matrix, scaled to unit diagonal, is too badly conditioned."""
+def check_condition(
+    structure: Structure, factors: list[Factor], damping: Array, pending: Pending
+) -> None:
+    """Raise or warn if the damped matrix, scaled to unit diagonal, is too badly conditioned.
+
+    A sound matrix takes one or two reads, and the first also settles `pending`.
+    """
     backend, xp = structure.core.backend, structure.core.backend.xp
     single = structure.basis is not None and structure.basis.frame.dtype == xp.float32
     doubtful = DOUBTFUL_FLOAT32 if single else DOUBTFUL
@@ -33,7 +39,7 @@ def check_condition(structure: Structure, factors: list[Factor], damping: Array)
         return xp.where(valid & (ratio > 0), ratio, xp.zeros_like(ratio))
 
     # Damping alone usually proves the matrix sound, which saves the estimate.
-    if backend.read(xp.all(reciprocal_condition([f.bounds(damping) for f in factors]) >= doubtful)):
+    if pending.settle(reciprocal_condition([f.bounds(damping) for f in factors]) >= doubtful)[0]:
         return
     rcond = reciprocal_condition([factor.extremes() for factor in factors])
     worst = float(backend.read(xp.min(rcond)))
@@ -41,9 +47,10 @@ def check_condition(structure: Structure, factors: list[Factor], damping: Array)
         return
 
     singular = worst < SINGULAR
-    faulty = np.flatnonzero(backend.read(rcond) < (SINGULAR if singular else doubtful))
-    index = int(faulty[0] if singular else backend.read(xp.argmin(rcond)))
-    others = f" (and {faulty.size - 1} more in the batch)" if faulty.size > 1 else ""
+    faulty = backend.cast(rcond < (SINGULAR if singular else doubtful))
+    index = int(backend.read(xp.argmax(faulty) if singular else xp.argmin(rcond)))
+    more = int(backend.read(xp.sum(faulty))) - 1
+    others = f" (and {more} more in the batch)" if more else ""
     subject = f"The Fisher matrix{structure.core.layout.locate(index)}{others}"
     causes = "; ".join(itertools.islice(_causes(structure, index), _MOST_CAUSES))
     estimate, used = (float(backend.read(x[index])) for x in (rcond, damping))

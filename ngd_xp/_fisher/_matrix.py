@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
-from .._backend import Array
-from .._checks import as_number, as_positive
+from .._backend import Array, on_device
+from .._checks import Pending, as_number, as_positive
 from .._linalg import square_root
 from .._network import Perceptron, check_network
 from ._condition import check_condition
@@ -52,6 +50,15 @@ class Fisher(Operator):
     def _dense(self) -> Array:
         return self._structure.whole().dense()
 
+    def _inverse(self, damping: Any, method: str, pending: Pending) -> FisherInverse:
+        if not isinstance(method, str) or method not in ("auto", "schur"):
+            raise ValueError(f'method must be "auto" or "schur"; got {method!r}.')
+        damping = as_positive("damping", damping, pending, self._layout.batch, "network", zero=True)
+        inverse = FisherInverse(self._structure, damping)
+        check_condition(self._structure, inverse._factors, damping, pending)
+        return inverse
+
+    @on_device
     def inverse(self, damping: Any = 0.0, method: str = "auto") -> FisherInverse:
         """(G + damping·I)⁻¹ as an operator, factored once in O(r³m³) with r = min(n, m).
 
@@ -74,14 +81,9 @@ class Fisher(Operator):
         >>> ngd.fisher(ngd.Perceptron([[0.0], [0.0]])).inverse(damping=1.0).diagonal()
         array([0.5, 0.5])
         """
-        if not isinstance(method, str) or method not in ("auto", "schur"):
-            raise ValueError(f'method must be "auto" or "schur"; got {method!r}.')
-        batch = self._layout.batch
-        damping = as_positive("damping", damping, self._backend, batch, "network", zero=True)
-        inverse = FisherInverse(self._structure, damping)
-        check_condition(self._structure, inverse._factors, damping)
-        return inverse
+        return self._inverse(damping, method, Pending(self._backend))
 
+    @on_device
     def solve(self, v: Any, damping: Any = 0.0, method: str = "auto") -> Array:
         """``inverse(damping, method) @ v``: the natural gradient, when `v` is a gradient.
 
@@ -96,10 +98,12 @@ class Fisher(Operator):
         >>> np.allclose(G @ step + 1e-6 * step, v)
         True
         """
-        v = self._check_vectors(v)
-        return self.inverse(damping, method)._product(v)
+        pending = Pending(self._backend)
+        v = self._check_vectors(v, pending)
+        return self._inverse(damping, method, pending)._product(v)
 
 
+@on_device
 def fisher(net: Perceptron, noise_std: Any = 1.0) -> Fisher:
     """The Fisher information in one example, G = E[Jᵀ diag(σ⁻²) J] with J = ∂f/∂θ.
 
@@ -127,20 +131,12 @@ def fisher(net: Perceptron, noise_std: Any = 1.0) -> Fisher:
            [0., 2.]])
     """
     check_network(net)
-    backend, layout = net._backend, net._layout
-    noise_std = as_positive("noise_std", noise_std, backend, (layout.p,), "output")
-    xp = backend.xp
-    with np.errstate(all="ignore"):
-        structure = Structure.of(net, 1 / noise_std**2)
-        total = xp.sum(structure.core.sizes, axis=-1)
-    if not backend.read(xp.all(total < xp.finfo(net.dtype).max)):
-        raise ValueError(
-            f"The Fisher matrix overflows {net.dtype}: a is too large or noise_std too small. "
-            "Rescale the output."
-        )
-    return Fisher(structure)
+    pending = Pending(net._backend)
+    noise_std = as_positive("noise_std", noise_std, pending, (net._layout.p,), "output")
+    return Fisher(Structure.of(net, noise_std, pending))
 
 
+@on_device
 def cramer_rao_bound(net: Perceptron, noise_std: Any = 1.0, n_samples: float = 1) -> Array:
     """Tr(G⁻¹)/n_samples: the least E‖θ̂ − θ‖² of any unbiased estimator, for x ~ N(0, I).
 

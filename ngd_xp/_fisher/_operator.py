@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._backend import NUMPY, Array
-from .._checks import as_count, as_floats, as_generator, check_size
+from .._backend import NUMPY, Array, on_device
+from .._checks import Pending, as_count, as_floats, as_generator, check_size
 from ._structure import Structure
 
 Index = int | str
@@ -72,8 +72,10 @@ class Operator(ABC):
         """The network's dtype."""
         return self._structure.net.dtype
 
-    def _check_vectors(self, v: Any, *, rows: bool = False) -> Array:
-        v = as_floats("v", v, self._backend, self.dtype)
+    def _check_vectors(
+        self, v: Any, pending: Pending | None = None, *, rows: bool = False
+    ) -> Array:
+        v = as_floats("v", v, self._backend, self.dtype, pending)
         shape, vector = tuple(v.shape), self.shape[:-1]
         without_k = (*shape[:-2], *shape[-1:]) if rows else shape[:-1]
         if shape != vector and (len(shape), without_k) != (len(vector) + 1, vector):
@@ -94,23 +96,28 @@ class Operator(ABC):
         result = self._backend.cast(self._times(V), xp.result_type(v, self.dtype))
         return xp.reshape(result.mT, v.shape)
 
+    @on_device
     def __matmul__(self, v: Any) -> Array:
         """The product with `v`, (..., d) or (..., d, k), in O(nm²) a vector."""
         return self._product(self._check_vectors(v))
 
+    @on_device
     def __rmatmul__(self, v: Any) -> Array:
         """The product from the left with `v`, (..., d) or (..., k, d)."""
         v = self._check_vectors(v, rows=True)
         return self._product(v) if v.ndim < len(self.shape) else self._product(v.mT).mT
 
+    @on_device
     def trace(self) -> Array:
         """The trace, (...): the core's, plus n − r times the m×m matrix's."""
         return self._export_numbers(self._trace())
 
+    @on_device
     def diagonal(self) -> Array:
         """The diagonal, (..., d), in O(nm); for the inverse, O(nmr²)."""
         return self._export(self._diagonal())
 
+    @on_device
     def logdet(self) -> Array:
         """The logarithm of the determinant, (...), from the Cholesky factors.
 
@@ -118,6 +125,7 @@ class Operator(ABC):
         """
         return self._export_numbers(self._logdet())
 
+    @on_device
     def eigvalsh(self) -> Array:
         """All eigenvalues in ascending order, (..., d), in O(r³m³ + d log d)."""
         xp = self._backend.xp
@@ -125,6 +133,7 @@ class Operator(ABC):
         repeated = [xp.tile(values, (1, self._structure.copies)) for values in outside]
         return self._export(xp.sort(xp.concat([core, *repeated], axis=-1), axis=-1))
 
+    @on_device
     def sample(self, k: int, rng: Any = None) -> Array:
         """`k` draws from the zero-mean Gaussian with this covariance, (..., k, d).
 
@@ -148,6 +157,7 @@ class Operator(ABC):
             "Parts that are frozen or were not given have no block."
         )
 
+    @on_device
     def block(self, i: Index, j: Index) -> Array:
         """One dense block. An index is a unit's number from 0 (its weights), "a", "b" or "c"."""
         i, j = self._check_index("i", i), self._check_index("j", j)
@@ -156,6 +166,7 @@ class Operator(ABC):
         check_size("This block", shape, "Use G @ v or G.diagonal(), which never form it.")
         return self._export(self._backend.copy(self._block(i, j), self.dtype))
 
+    @on_device
     def to_dense(self) -> Array:
         """The whole matrix, (..., d, d), exactly symmetric, in O(d²); for the inverse, O(d²r)."""
         check_size(

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from .._backend import Array
-from .._checks import check_size
+from .._checks import Pending, check_size
 from .._linalg import Basis, normalise, span_of
 from .._network import Perceptron
-from .._tables import coefficient_tables
+from .._tables import coefficient_tables, require_range
 from ._entries import Entries
+
+_HEADROOM = 1e14  # entries are at most a²/σ² or 1/σ² times this, within the range of the tables
 
 
 @dataclass(frozen=True)
@@ -18,12 +22,29 @@ class Structure:
     basis: Basis | None  # None where the core is the whole matrix
 
     @classmethod
-    def of(cls, net: Perceptron, precision: Array) -> "Structure":
-        backend, parts = net._backend, net._parts
-        s, U, basis = span_of(backend, parts.W)
-        tables = coefficient_tables(net.activation, backend, s, backend.cast(parts.b), U)
+    def of(cls, net: Perceptron, noise_std: Array, pending: Pending) -> "Structure":
+        """Build it, with one read that also settles `pending`."""
+        backend, xp = net._backend, net._backend.xp
+        a, b = backend.cast(net._parts.a), backend.cast(net._parts.b)
+        with np.errstate(all="ignore"):
+            precision = 1 / noise_std**2
+            gain = (1 + a * a) * precision
+        pending.require(
+            gain < float(xp.finfo(net.dtype).max) / _HEADROOM,
+            lambda: (
+                f"The Fisher matrix may overflow {net.dtype}: a is too large or noise_std too "
+                "small. Rescale the output."
+            ),
+        )
+
+        def decide(norms: Array, *questions: Array) -> list[bool]:
+            require_range(pending, norms, b)
+            return pending.settle(*questions)
+
+        s, U, basis = span_of(backend, net._parts.W, decide)
+        tables = coefficient_tables(net.activation, backend, s, b, U)
         layout = net._layout.with_inputs(U.shape[-1])
-        core = Entries(backend, layout, tables, s, U, backend.cast(parts.a), precision)
+        core = Entries(backend, layout, tables, s, U, a, precision)
         return cls(net, core, basis if "W" in layout.trained else None)
 
     @property

@@ -61,8 +61,12 @@ class Factor:
     def inverse(self) -> Array:
         return self.root @ self.root.mT
 
+    def _sum_of_squares(self, A: Array) -> Array:
+        flat = self.backend.xp.reshape(A, (A.shape[0], A.shape[1] * A.shape[2]))
+        return self.backend.xp.vecdot(flat, flat)
+
     def inverse_trace(self) -> Array:
-        return self.backend.xp.sum(self.backend.xp.vecdot(self.root, self.root), axis=-1)
+        return self._sum_of_squares(self.root)
 
     def inverse_eigenvalues(self) -> Array:
         return self.backend.xp.linalg.svdvals(self.root) ** 2
@@ -73,9 +77,7 @@ class Factor:
 
     def bounds(self, damping: Array) -> tuple[Array, Array]:
         """Bounds that hold the scaled matrix's eigenvalues, from the damping and the trace."""
-        xp = self.backend.xp
-        trace = xp.sum(xp.vecdot(self.L, self.L), axis=-1)
-        return damping * xp.min(self.scale, axis=-1) ** 2, trace
+        return damping * self.backend.xp.min(self.scale, axis=-1) ** 2, self._sum_of_squares(self.L)
 
     def extremes(self) -> tuple[Array, Array]:
         """Estimates of the scaled matrix's least and greatest eigenvalues, by power iteration."""

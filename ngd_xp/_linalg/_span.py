@@ -1,5 +1,6 @@
 """An orthonormal basis B for the span of the weight vectors, and their coordinates in it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from .._backend import Array, Backend
 _LOSS_FLOAT64, _LOSS_FLOAT32 = 1e3, 10.0
 # Below this many weights, float32 products save no time, so they are done in float64.
 _FLOAT32_ENTRIES = 2**16
-# Squared norms outside this range may have underflowed or overflowed in float32.
-_SMALLEST_SQUARE, _LARGEST_SQUARE = 1e-24, 1e24
+# A squared norm below this may have underflowed in float32.
+_SMALLEST_SQUARE = 1e-24
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Basis:
 
     def rows(self) -> Array:
         """Bᵀ, (B, r, n)."""
-        return self.mix @ self.backend.cast(self.frame)
+        return self.backend.matmul(self.mix, self.backend.cast(self.frame))
 
     def _widest(self, V: Array) -> tuple[Array, Array]:
         dtype = self.backend.xp.result_type(V, self.frame)
@@ -35,7 +36,7 @@ class Basis:
     def project(self, V: Array) -> Array:
         """The coordinates X = V B of the rows of V, (B, k, m, n), in float64."""
         V, frame = self._widest(V)
-        return self.backend.cast(V @ frame.mT) @ self.mix.mT[:, None, ...]
+        return self.backend.inner(V, frame) @ self.mix.mT[:, None, ...]
 
     def combine(self, K: Array, V: Array, Y: Array, tail: Array) -> Array:
         """K V + Y Bᵀ, flattened and followed by `tail`."""
@@ -60,34 +61,41 @@ def normalise(backend: Backend, rows: Array) -> tuple[Array, Array]:
     return (largest * lengths)[..., 0], rows / (lengths + zero)
 
 
-def _from_gram(backend: Backend, rows: Array, most_loss: float) -> Span | None:
+def _from_gram(backend: Backend, rows: Array) -> tuple[Span, Array]:
+    """The span by way of WᵀW, and the factor of accuracy that each unit loses that way."""
     xp, m = backend.xp, rows.shape[1]
-    gram = backend.cast(rows @ rows.mT)
+    gram = backend.inner(rows, rows)
     squares = xp.linalg.diagonal(gram)
     norms = xp.sqrt(squares)
     L, positive = backend.cholesky(gram / (norms[:, :, None] * norms[:, None, :]), m)
     columns = backend.substitute(L, backend.eye(m) + backend.zeros(L.shape))
-    safe = (xp.vecdot(columns, columns) <= most_loss) & positive[:, None]
-    if not backend.read(xp.all(safe & (squares > _SMALLEST_SQUARE) & (squares < _LARGEST_SQUARE))):
-        return None
-    return Span(norms, L, Basis(backend, rows, columns.mT / norms[:, None, :]))
+    usable = positive[:, None] & (squares > _SMALLEST_SQUARE)
+    loss = xp.vecdot(columns, columns) / backend.cast(usable)
+    return Span(norms, L, Basis(backend, rows, columns.mT / norms[:, None, :])), loss
 
 
-def span_of(backend: Backend, rows: Array) -> Span:
+def span_of(backend: Backend, rows: Array, decide: Callable[..., list[bool]]) -> Span:
     """Reduce the weight vectors, the rows of (B, m, n), to r = min(n, m) coordinates.
 
     Dependent rows are no fault: the basis is then completed with other directions.
+    ``decide(norms, *questions)`` is called once. It must refuse norms whose squares overflow, and
+    say whether each question is true throughout.
     """
     xp, (batch, m, n) = backend.xp, rows.shape
     with np.errstate(all="ignore"):
         if n <= m:
-            return Span(*normalise(backend, backend.cast(rows)), None)
-        span = None
-        if rows.dtype == xp.float32 and m * n >= _FLOAT32_ENTRIES:
-            span = _from_gram(backend, rows, _LOSS_FLOAT32)
-        span = span or _from_gram(backend, backend.cast(rows), _LOSS_FLOAT64)
-        if span is not None:
-            return span
+            norms, directions = normalise(backend, backend.cast(rows))
+            decide(norms)
+            return Span(norms, directions, None)
+        single = rows.dtype == xp.float32 and m * n >= _FLOAT32_ENTRIES
+        span, loss = _from_gram(backend, rows if single else backend.cast(rows))
+        suits_float32, suits_float64 = decide(
+            span.norms, loss <= _LOSS_FLOAT32, loss <= _LOSS_FLOAT64
+        )
+        if suits_float64:
+            return (
+                _from_gram(backend, backend.cast(rows))[0] if single and not suits_float32 else span
+            )
         Q, R = xp.linalg.qr(backend.cast(rows).mT)
         identity = xp.broadcast_to(backend.eye(m), (batch, m, m))
         return Span(*normalise(backend, R.mT), Basis(backend, Q.mT, identity))

@@ -30,7 +30,7 @@ def forward(
     parts: Parts, activation: AnyActivation, backend: Backend, x: Array
 ) -> tuple[Array, Array, Array]:
     """The units' inputs h and outputs φ(h), both (B, N, m), and the network's (B, N, p)."""
-    h = x @ parts.W.mT + parts.b[:, None, :]
+    h = backend.matmul(x, parts.W.mT) + parts.b[:, None, :]
     hidden = _activations.value(activation, backend, h)
     return h, hidden, hidden @ parts.a + parts.c[:, None, :]
 
@@ -75,9 +75,9 @@ class Data:
         # NumPy adds along a slow axis one row at a time; a product is faster and more accurate.
         ones = xp.ones_like(error[:, :, :1]).mT
         gradient = Parts(
-            W=delta.mT @ self.x,
-            a=hidden.mT @ share,
-            b=(ones @ delta)[:, 0, :],
-            c=(ones @ share)[:, 0, :],
+            W=backend.matmul(delta.mT, self.x),
+            a=backend.matmul(hidden.mT, share),
+            b=backend.matmul(ones, delta)[:, 0, :],
+            c=backend.matmul(ones, share)[:, 0, :],
         )
         return xp.sum(share * error, axis=(1, 2)) / 2, layout.join(backend, gradient)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from .._activations import AnyActivation, check_activation
-from .._backend import Array, Backend
+from .._backend import Array, Backend, on_device
 from .._checks import as_count, as_floats, as_generator, shared_backend
 from ._data import Data, forward, stack_inputs
 from ._layout import Layout, Parts
@@ -83,6 +83,7 @@ class Perceptron:
     _given: tuple[str, ...]
     _activation: AnyActivation
 
+    @on_device
     def __init__(
         self,
         W: Any,
@@ -135,6 +136,7 @@ class Perceptron:
         W = normal(scale=1 / math.sqrt(n), size=(m, n)).T
         return cls(W, normal(size=m), normal(scale=0.5, size=m), activation=activation)
 
+    @on_device
     def _part(self, name: str, *shape: int) -> Array:
         if name not in self._given:
             return None
@@ -177,10 +179,12 @@ class Perceptron:
         return self._parts.W.dtype
 
     @property
+    @on_device
     def parameters(self) -> Array:
         """A new array θ = (w₁, …, w_m, a row by row, b, c) of the trained parts, (..., d)."""
         return self._layout.unflatten(self._backend, self._layout.join(self._backend, self._parts))
 
+    @on_device
     def with_parameters(self, theta: Any) -> "Perceptron":
         """The same model with the parameters `theta`, (..., d).
 
@@ -215,6 +219,7 @@ class Perceptron:
         )
         return net
 
+    @on_device
     def __call__(self, x: Any) -> Array:
         """The output, (..., N) or (..., N, p), in O(Nnm).
 
@@ -227,6 +232,7 @@ class Perceptron:
         output = forward(parts, self._activation, backend, backend.cast(x, dtype))[-1]
         return backend.xp.reshape(output, (*layout.batch, *rows, *layout.outputs))
 
+    @on_device
     def gradient(self, x: Any, z: Any) -> Array:
         """The gradient of the mean of ½‖f(x) − z‖² over the examples, (..., d), in O(Nnm).
 

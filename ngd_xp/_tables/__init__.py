@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from .._activations import BUILTINS, AnyActivation
 from .._backend import Array, Backend, rules
+from .._checks import Pending
 from ._portable import portable_tables
 
 # Rounding in h = sz + b grows with both, and reaches 1e-10 here.
@@ -17,19 +18,27 @@ class Tables(NamedTuple):
     units: Array  # (B, m, MOMENTS)
 
 
+def require_range(pending: Pending, s: Array, b: Array) -> None:
+    """The check that must be settled before `coefficient_tables`."""
+    backend, xp = pending.backend, pending.backend.xp
+    sizes = xp.maximum(s, xp.abs(b))
+    pending.require(
+        sizes <= LARGEST,
+        lambda: (
+            f"The Fisher matrix needs the norms of W's columns, and the sizes of b, to be at most "
+            f"{LARGEST:g}; the largest is {float(backend.read(xp.max(sizes))):.3g}. Rescale the "
+            "inputs to unit variance."
+        ),
+    )
+
+
 def coefficient_tables(
     activation: AnyActivation, backend: Backend, s: Array, b: Array, directions: Array
 ) -> Tables:
     """Integrate, for float64 norms and thresholds (B, m) and unit or zero directions (B, m, r)."""
-    xp, m = backend.xp, s.shape[1]
+    m = s.shape[1]
     if s.shape[0] == 0:
         return Tables(backend.zeros((0, rules.TABLES, m, m)), backend.zeros((0, m, rules.MOMENTS)))
-    largest = float(backend.read(xp.max(xp.maximum(s, xp.abs(b)))))
-    if not largest <= LARGEST:
-        raise ValueError(
-            f"The Fisher matrix needs the norms of W's columns, and the sizes of b, to be at most "
-            f"{LARGEST:g}; the largest is {largest:.3g}. Rescale the inputs to unit variance."
-        )
     rho = (directions @ directions.mT) * (1 - backend.eye(m))
     if isinstance(activation, str):
         kind, edges = BUILTINS[activation][:2]

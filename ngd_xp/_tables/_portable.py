@@ -75,6 +75,10 @@ def portable_tables(
         min(needed, rules.MAX_TERMS),
     )
     moments, coefficients = (xp.reshape(x, (*s.shape, -1)) for x in sums)
+    if not backend.read(backend.finite(moments)):
+        raise ValueError(
+            "The activation's mean square overflows float64 at these weights. Use smaller weights."
+        )
     tables = _series(backend, s, rho, moments[..., rules.F], coefficients)
     if needed > rules.MAX_TERMS:
         tail = moments[..., rules.TAIL]

@@ -1,0 +1,89 @@
+"""Arrays on a CUDA device: which work goes to the kernels, and which to NVIDIA's libraries."""
+
+import math
+from abc import ABC, abstractmethod
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ngd_xp_kernels import rules
+
+from ._portable import Array, Backend
+
+# One thread block serves a matrix well up to this order, if other blocks keep the device busy.
+_BLOCK_ORDER, _BUSY_BATCH = 256, 32
+
+
+class CudaBackend(Backend, ABC):
+    """Everything but the calls into an array library, so that it also runs on a simulator."""
+
+    @abstractmethod
+    def kernels(self) -> tuple[ModuleType, Any]:
+        """The CUDA drivers, and a launcher for the current stream."""
+
+    @abstractmethod
+    def contiguous(self, x: Array) -> Array:
+        """`x` in C order, copied only if it is not."""
+
+    @abstractmethod
+    def vendor_cholesky(self, A: Array) -> Array:
+        """cuSOLVER's lower factors of a matrix or a stack. A failure gives garbage silently."""
+
+    @abstractmethod
+    def vendor_substitute(self, U: Array, B: Array, transposed: bool) -> Array:
+        """cuBLAS's U⁻¹B or U⁻ᵀB, for an upper triangular matrix or a stack."""
+
+    def copy(self, x: Array, dtype: Any) -> Array:
+        ordered = self.contiguous(x)
+        return super().copy(x, dtype) if ordered is x else self.cast(ordered, dtype)
+
+    def matmul(self, A: Array, B: Array) -> Array:
+        # CuPy copies transposed operands of a stacked product, but not those of a plain one.
+        if math.prod((*A.shape[:-2], *B.shape[:-2])) != 1:
+            return A @ B
+        product = A[(0,) * (A.ndim - 2) + (...,)] @ B[(0,) * (B.ndim - 2) + (...,)]
+        return product[(None,) * (max(A.ndim, B.ndim) - 2) + (...,)]
+
+    def _suits_kernel(self, A: Array) -> bool:
+        batch, order = A.shape[:2]
+        limit = _BLOCK_ORDER if batch >= _BUSY_BATCH else self.kernels()[0].LARGE_TILE
+        return bool(batch == 0 or order <= limit)
+
+    def cholesky(self, A: Array, block: int) -> tuple[Array, Array]:
+        xp = self.xp
+        if self._suits_kernel(A):
+            gpu, launcher = self.kernels()
+            A = self.contiguous(A)
+            return A, gpu.factor(launcher, A, block)
+        L = (
+            self.vendor_cholesky(A[0, ...])[None, ...]
+            if A.shape[0] == 1
+            else self.vendor_cholesky(A)
+        )
+        # Whatever a failure leaves behind, it has a bad pivot or does not give A's diagonal back.
+        pivots = xp.linalg.diagonal(L) > math.sqrt(rules.SMALLEST_PIVOT)
+        diagonal = xp.linalg.diagonal(A)
+        restored = xp.abs(xp.sum(L * L, axis=-1) - diagonal) < 1e-10 * diagonal
+        positive = xp.all(pivots & restored, axis=-1)
+        return xp.where(positive[:, None, None], L, self.eye(A.shape[-1])), positive
+
+    def substitute(self, L: Array, V: Array, transposed: bool = False) -> Array:
+        if V.size == 0 or self._suits_kernel(L):
+            gpu, launcher = self.kernels()
+            solution = self.copy(V, V.dtype)
+            gpu.substitute(launcher, self.contiguous(L), solution, transposed)
+            return solution
+        # Lᵀ is in Fortran order, which cuBLAS takes without a copy.
+        if L.shape[0] == 1:
+            return self.vendor_substitute(L[0, ...].mT, V[0, ...].mT, not transposed).mT[None, ...]
+        return self.vendor_substitute(L.mT, V.mT, not transposed).mT
+
+    def compiled_tables(
+        self, kind: int, edges: NDArray[np.float64], s: Array, b: Array, U: Array, rho: Array
+    ) -> tuple[Array, Array]:
+        gpu, launcher = self.kernels()
+        arrays = map(self.contiguous, (self.put(edges), s, b, U, rho))
+        tables, moments = gpu.coefficient_tables(launcher, kind, *arrays)
+        return tables, moments

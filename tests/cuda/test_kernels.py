@@ -1,0 +1,114 @@
+"""Every CUDA kernel against the reference, at sizes that fill no block. Also the count of reads.
+
+These are contract tests: they run on each library, on the simulator and on a GPU.
+"""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import ngd_xp as ngd
+from ngd_xp._backend import backend_of
+from tests.models import assert_close, build, draw, member, two_units
+from tests.reference import definition
+from tests.reference.activations import ACTIVATIONS
+
+
+@pytest.mark.real_blocks
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_tables_by_series_and_on_a_plane(arrays, name):
+    """Units 0 and 2 are sharp and nearly parallel."""
+    parts = draw(3, 3, "Wabc")
+    parts["W"][:, ::2] = np.pad(two_units(7, 9, 0.05), ((0, 1), (0, 0)))
+    dense = arrays.get(ngd.fisher(build(arrays, parts, activation=name)).to_dense())
+    assert_close(dense, definition.fisher(**parts, activation=name), 1e-13)
+
+
+def test_a_batch_over_several_slices_and_a_short_grid(arrays, monkeypatch):
+    if arrays.name in ("simulated", "cupy"):
+        monkeypatch.setattr("ngd_xp_kernels.gpu._UNITS_AT_ONCE", 70)
+    if arrays.name == "simulated":
+        monkeypatch.setattr("ngd_xp_kernels.gpu._MOST_BLOCKS", 1)
+    parts = draw(12, 2, batch=(37,))
+    parts["W"][[3, 36], :, 1] = -6 * parts["W"][[3, 36], :, 0]
+    parts["W"][[3, 36], :, 0] *= 5
+    v = np.random.default_rng(0).normal(size=(37, 28))
+    step = arrays.get(ngd.fisher(build(arrays, parts)).solve(arrays.put(v), damping=0.01))
+    for index in range(37):
+        dense = definition.fisher(**member(parts, index)) + 0.01 * np.eye(28)
+        assert_close(step[index], np.linalg.solve(dense, v[index]))
+
+
+@pytest.mark.real_blocks
+@pytest.mark.parametrize(
+    ("batch", "order", "block"),
+    [(3, 1, 1), (3, 31, 5), (2, 33, 4), (2, 76, 19), (32, 77, 77), (1, 77, 7), (2, 77, 7)],
+    ids=["scalar", "small tile", "large tile", "full tile", "global", "vendor", "vendor batch"],
+)
+def test_factor_and_substitution(arrays, monkeypatch, batch, order, block):
+    """In a batch of several, the last matrix is singular."""
+    if arrays.name == "simulated" and batch == 32:  # the same kernel, at a size that simulates fast
+        batch = 2
+        monkeypatch.setattr("ngd_xp._backend._cuda._BUSY_BATCH", batch)
+    rng = np.random.default_rng(0)
+    root = rng.normal(size=(batch, order, 2 * order)) / np.sqrt(2 * order)
+    if batch > 1:
+        root[-1, -1] = root[-1, 0] * (order > 1)
+    A, V = root @ root.mT, rng.normal(size=(batch, 35, order))
+    backend = backend_of(arrays.put(A))
+    with backend.scope():
+        L, positive = backend.cholesky(arrays.put(A), block)
+        solved = arrays.get(backend.substitute(L, backend.substitute(L, arrays.put(V)), True))
+    sound = np.arange(batch) < max(batch - 1, 1)
+    assert_array_equal(arrays.get(positive), sound)
+    assert np.isfinite(solved).all()
+    assert_close(arrays.get(L)[sound], np.linalg.cholesky(A[sound]), 1e-13)
+    assert_close(solved[sound], np.linalg.solve(A[sound], V[sound].mT).mT, 1e-12)
+
+
+@pytest.mark.parametrize("m", [2, 8], ids=["kernel", "vendor"])
+def test_a_singular_core_raises(arrays, m):
+    parts = draw(30, m)
+    parts["a"][1] = 0
+    with pytest.raises(ngd.SingularFisherError, match="a is zero for unit 1"):
+        ngd.cramer_rao_bound(build(arrays, parts))
+
+
+@pytest.fixture
+def reads(arrays, monkeypatch):
+    """The size of each array that is read from the device."""
+    sizes, kind = [], type(backend_of(arrays.put(0.0)))
+    read = kind.read
+
+    def counted(self, x):
+        sizes.append(int(np.prod(x.shape)))
+        return read(self, x)
+
+    monkeypatch.setattr(kind, "read", counted)
+    return sizes
+
+
+@pytest.mark.parametrize("damping", [0.0, 1e-11, [1e-3] * 9], ids=["none", "tiny", "each"])
+@pytest.mark.parametrize("weights", ["free", "dependent", "square"])
+def test_a_direct_solve_reads_three_times_at_most(arrays, reads, weights, damping):
+    W = np.eye(2 if weights == "square" else 9, 2) + np.zeros((9, 1, 1))
+    if weights == "dependent":
+        W[0, :, 1] = W[0, :, 0] / 2
+    net = build(arrays, {"W": W})
+    v, noise_std, damping = net.parameters, arrays.put([0.5]), arrays.put(damping)
+    reads.clear()
+    G = ngd.fisher(net, noise_std)
+    if arrays.name not in ("simulated", "cupy"):
+        del reads[1:]  # the portable tables size their own grids
+    G.solve(v, damping)
+    assert len(reads) <= 3
+    assert max(reads, default=0) < 9
+
+
+def test_training_reads_nothing_the_size_of_the_batch(arrays, reads):
+    x = np.random.default_rng(0).normal(size=(20, 9))
+    net = build(arrays, draw(9, 1, batch=(9,)))
+    result = ngd.train(net, arrays.put(x), arrays.put(np.tanh(x[:, 0])), epochs=2, progress=False)
+    loss = arrays.get(result.loss)
+    assert (loss[-1] < loss[0]).all()
+    assert max(reads) < 9

@@ -1,0 +1,39 @@
+"""Run contract tests with the CUDA kernels on Numba's simulator, which needs a process of its own."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+# `make test-simulator` runs them all, which takes too long for every commit.
+CHOSEN = [
+    "tests/cuda/test_kernels.py",
+    "tests/test_network.py",
+    "tests/test_operator.py::test_float32_stays_float32",
+    "tests/test_operator.py::test_an_empty_batch_gives_empty_results",
+    "tests/test_operator.py::test_samples_have_the_operator_as_covariance[simulated-outputs inverse]",
+    "tests/test_paper.py::test_theorem_2",
+    "tests/test_train.py::test_gradient_descent_follows_its_rule",
+]
+
+
+def test_on_the_simulator():
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--cuda=simulated",
+            "-p",
+            "no:cacheprovider",
+            *CHOSEN,
+        ],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"^\d+ passed in", done.stdout, re.MULTILINE)
