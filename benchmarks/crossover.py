@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ngd_xp._backend._numpy import _lapack_cholesky
+from ngd_xp._backend import _lapack
 from ngd_xp_kernels import cpu
 
 from .common import machine, median_seconds
@@ -14,7 +14,7 @@ def compare(m, batch):
     A = root @ root.mT / (2 * size)
     repeats = 201 if batch == 1 else 15
     kernel = median_seconds(lambda: cpu.factor(A.copy(), m), repeats)
-    lapack = median_seconds(lambda: _lapack_cholesky(A.copy()), repeats)
+    lapack = median_seconds(lambda: _lapack.cholesky(A.copy()), repeats)
     print(f"{m:4}{size:7}{batch:7}{kernel / batch * 1e6:12.1f}{lapack / batch * 1e6:12.1f}")
 
 

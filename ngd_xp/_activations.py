@@ -26,6 +26,7 @@ class Activation:
     Notes
     -----
     `fisher` checks the derivative against the value, and looks for kinks that are not listed.
+    Both checks sample the functions, so they can miss a very narrow feature.
 
     Examples
     --------
@@ -143,8 +144,9 @@ def check_activation(activation: Any) -> AnyActivation:
 
 
 def _call_user(activation: Activation, name: str, backend: Backend, h: Array) -> Array:
+    """The function gets a copy, so it may work in place."""
     xp = backend.xp
-    result = xp.asarray(getattr(activation, name)(h), device=backend.device)
+    result = xp.asarray(getattr(activation, name)(backend.copy(h, h.dtype)), device=backend.device)
     if result.shape != h.shape:
         raise ValueError(
             f"The activation's {name} must work elementwise: given shape {tuple(h.shape)}, it "

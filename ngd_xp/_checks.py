@@ -92,7 +92,7 @@ def as_floats(
     elif xp.isdtype(value.dtype, ("bool", "integral")):
         array = backend.cast(value)
     elif value.dtype in (xp.float32, xp.float64):
-        array = value
+        array = backend.values(value)
     else:
         raise _bad_dtype(name, value.dtype)
     checks = pending or Pending(backend)

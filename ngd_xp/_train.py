@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ from ._backend import Array, on_device
 from ._checks import as_count, as_number
 from ._errors import DivergenceError
 from ._network import Data, Perceptron, check_network
+from ._tables import TRAINED_RANGE
 from ._whitening import Whitened
-from .optim import DampedNaturalGradient, Optimizer
+from .optim import DampedNaturalGradient, Optimizer, _within_range
 
 _WINDOW = 10  # epochs over which the stopping rule compares the loss
+_WORSE = 1.001  # a final loss above the first times this is no rounding error
 _QUIET_SECONDS = 2.0  # a shorter run shows no progress bar
 
 
@@ -30,15 +33,19 @@ class TrainResult:
     loss : array, (epochs run + 1, ...)
         The mean of ½‖f − z‖² at the start and after each epoch.
     converged : bool array, (...)
-        Whether the stopping rule was met, for each network.
+        Whether the stopping rule was met, at a loss no higher than the first.
     reason : str
         A sentence on why training stopped.
+    rank : int array, (...), or None
+        In how many directions the inputs vary, if they were whitened. In the others the weights
+        keep their starting values.
     """
 
     net: Perceptron
     loss: Array
     converged: Array
     reason: str
+    rank: Array
 
 
 class _Objective:
@@ -93,10 +100,12 @@ def _check_mode(optimizer: Any, loss: Any, batch_size: Any, rows: int) -> None:
         )
 
 
-def _reason(converged: int, count: int, tol: float, epochs: int) -> str:
-    rule = f"the loss changed by less than {tol:g} of its value over {_WINDOW} epochs"
+def _reason(converged: int, worse: int, count: int, tol: float, epochs: int) -> str:
     if converged == count:
-        return f"Converged: {rule}."
+        return f"Converged: the loss moved less than {tol:g} of its value over {_WINDOW} epochs."
+    if worse:
+        which = f" for {worse} of {count} networks" if count > 1 else ""
+        return f"Diverged: the loss ended above its start{which}. Lower the rate."
     some = f" {converged} of {count} networks converged." if converged else ""
     return f"Reached the limit of {epochs} epoch{'' if epochs == 1 else 's'}.{some}"
 
@@ -161,21 +170,51 @@ def train(
     _check_mode(optimizer, loss, batch_size, data.x.shape[1])
     net = net._with_parts(net._parts, data.x.dtype)
 
+    rank = None
     # Overflow is detected from the loss, and reported as divergence.
     with np.errstate(all="ignore"), _progress_bar(epochs, progress) as advance:
+        run = functools.partial(_run, optimizer=optimizer, epochs=epochs, tol=tol, advance=advance)
         if isinstance(optimizer, DampedNaturalGradient):
-            white = Whitened.of(net, data)
-            net, losses, done = _run(white.net, white.data, optimizer, epochs, tol, advance)
-            net, losses = white.restore(net), losses * backend.cast(white.scale**2, net.dtype)
+            net, losses, settled, rank = _run_whitened(run, net, data, moves=epochs > 0)
         else:
-            net, losses, done = _run(net, data, optimizer, epochs, tol, advance)
-    converged = xp.reshape(done, layout.batch)
+            net, losses, settled = run(net, data)
+
+    def export(x: Array) -> Array:
+        return xp.reshape(x, layout.batch) if layout.batch else x[0]
+
+    # A step that saturates every unit also leaves a loss that no longer changes.
+    worse = losses[-1, :] > _WORSE * losses[0, :]
+    counts = backend.read(xp.sum(backend.cast(xp.stack([settled & ~worse, worse])), axis=1))
     return TrainResult(
         net=net,
         loss=xp.reshape(losses, (losses.shape[0], *layout.batch)),
-        converged=converged if layout.batch else converged[()],
-        reason=_reason(int(backend.read(xp.sum(backend.cast(done)))), layout.count, tol, epochs),
+        converged=export(settled & ~worse),
+        reason=_reason(int(counts[0]), int(counts[1]), layout.count, tol, epochs),
+        rank=None if rank is None else export(rank),
     )
+
+
+def _run_whitened(
+    run: Callable[[Perceptron, Data], tuple[Perceptron, Array, Array]],
+    net: Perceptron,
+    data: Data,
+    *,
+    moves: bool,
+) -> tuple[Perceptron, Array, Array, Array]:
+    """What `run` gives on the whitened problem, in raw terms, and the rank of the inputs."""
+    backend, xp = net._backend, net._backend.xp
+    white = Whitened.of(net, data)
+    if not backend.read(xp.all(_within_range(white.net))):
+        raise ValueError(
+            "On this x, the starting network's units are saturated: Wᵀx + b has a size of "
+            f"{TRAINED_RANGE:g} or more. Standardise x, or start from smaller weights."
+        )
+    start, first_loss = white.aligned()
+    end, losses, settled = run(start if moves else white.net, white.data)
+    losses = backend.cast(xp.concat([first_loss[None, :], losses[1:, :]] if moves else [losses]))
+    losses = backend.cast(losses * white.scale[:, 0, 0] ** 2, net.dtype)
+    rank = white.inputs.rank + xp.zeros_like(settled, dtype=xp.int64)
+    return white.restore(end), losses, settled, rank
 
 
 def _run(
@@ -186,9 +225,9 @@ def _run(
     tol: float,
     advance: Callable[[int], None],
 ) -> tuple[Perceptron, Array, Array]:
-    """The final network, the losses (epochs run + 1, B) and which networks converged.
+    """The final network, the losses (epochs run + 1, B) and which networks met the stopping rule.
 
-    A network's result is recorded when it converges, so the rest of the batch cannot change it.
+    A network's result is recorded when it stops, so the rest of the batch cannot change it.
     """
     backend, xp, layout = net._backend, net._backend.xp, net._layout
     objective = _Objective(data)

@@ -1,13 +1,18 @@
 """Move a fitting problem to white inputs and targets of size 1, and move its solution back."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ._backend import Array, Backend
 from ._network import Data, Parts, Perceptron
 
-# Directions of the standardised inputs with less variance than this, relative to the greatest,
-# hold rounding error alone.
-_RANK_FLOAT64, _RANK_FLOAT32 = 1e-12, 1e-10
+# Whitening gives a direction weights of 1/spread, which magnify the rounding of the raw inputs.
+# A direction is used only if its spread is this many times that rounding.
+_MARGIN_FLOAT64, _MARGIN_FLOAT32 = 1e5, 100.0
+# xᵀx resolves second moments down to this share of the greatest. Below it, the SVD of x does.
+_GRAM_RANGE = 1e-8
+# An output this many times the size of the targets is shrunk before training.
+_OVERSHOOT = 4.0
 
 
 def _column_sizes(backend: Backend, x: Array) -> Array:
@@ -18,77 +23,131 @@ def _column_sizes(backend: Backend, x: Array) -> Array:
     return peak * xp.sqrt(xp.mean((x / peak) ** 2, axis=1, keepdims=True))
 
 
+def _size(backend: Backend, x: Array) -> Array:
+    """The greatest of the columns' sizes, (B, 1, 1)."""
+    return backend.xp.max(_column_sizes(backend, x), axis=2, keepdims=True)
+
+
+def _mean(backend: Backend, x: Array, wanted: bool) -> Array:
+    """Column means, or zeros. Measured from the first row, a constant column's is exact."""
+    xp, first = backend.xp, x[:, :1, :]
+    return first + xp.mean(x - first, axis=1, keepdims=True) if wanted else xp.zeros_like(first)
+
+
 def _principal_axes(backend: Backend, x: Array) -> tuple[Array, Array]:
-    """Second moments (B, 1, k) and their directions (B, n, k), with k = min(N, n)."""
+    """Spreads (B, 1, k) and their directions (B, n, k), with k = min(N, n)."""
     xp, (rows, n) = backend.xp, x.shape[1:]
     if rows >= n:
         moments, axes = xp.linalg.eigh(backend.inner(x.mT, x.mT) / rows)
-        return moments[:, None, :], axes
+        if backend.read(xp.all(moments[:, 0] > _GRAM_RANGE * moments[:, -1])):
+            return xp.sqrt(moments)[:, None, :], axes
     _, values, axes = xp.linalg.svd(x, full_matrices=False)
-    return values[:, None, :] ** 2 / rows, axes.mT
+    return values[:, None, :] / rows**0.5, axes.mT
+
+
+class _Inputs(NamedTuple):
+    white: Array  # (B, N, k), with zero columns past the rank
+    mean: Array  # (B, 1, n)
+    whitener: Array  # (B, n, k): white = (x − mean) @ whitener
+    colourer: Array  # (B, n, k): its inverse, transposed, on the directions that are used
+    rank: Array  # (B,)
+
+
+def _whiten(backend: Backend, x: Array, centre: bool) -> _Inputs:
+    xp, dtype = backend.xp, x.dtype
+    margin = _MARGIN_FLOAT32 if dtype == xp.float32 else _MARGIN_FLOAT64
+    x = backend.cast(x)
+    mean = _mean(backend, x, centre)
+    x = x - mean
+    sizes = _column_sizes(backend, x)
+    floor = margin * float(xp.finfo(dtype).eps) * (xp.abs(mean) + sizes)
+    varies = backend.cast(sizes > floor)
+    shrink = varies / (sizes + (1 - varies))
+    x *= shrink
+    spread, axes = _principal_axes(backend, x)
+    least = xp.sqrt((floor * shrink) ** 2 @ axes**2) + _MARGIN_FLOAT64 * 2.0**-52
+    used = backend.cast(spread > least)
+    to_white = axes * (used / (spread + (1 - used)))
+    return _Inputs(
+        white=backend.cast(backend.matmul(x, to_white), dtype),
+        mean=mean,
+        whitener=shrink.mT * to_white,
+        colourer=(sizes * varies).mT * axes * (used * spread),
+        rank=backend.cast(xp.sum(used, axis=(1, 2)), xp.int64),
+    )
 
 
 @dataclass(frozen=True)
 class Whitened:
-    """`net` on `data` is the same function as `original` on the raw data, divided by `scale`."""
+    """`net` on `data` is the same function as `original` on the raw data, shifted and scaled."""
 
     original: Perceptron
     net: Perceptron
     data: Data
-    mean: Array  # (1 or B, 1, n)
-    whitener: Array  # (1 or B, n, k); its columns are zero past the rank
-    scale: Array  # (1 or B,)
+    inputs: _Inputs
+    scale: Array  # (B, 1, 1), of the targets
 
     @classmethod
     def of(cls, net: Perceptron, data: Data) -> "Whitened":
-        """Centre only if b is trained, and scale targets only if a is: those absorb the change."""
-        backend, xp, trained = net._backend, net._backend.xp, net._layout.trained
+        """Centre the inputs only if b is trained, and the targets only if c is."""
+        backend, xp, layout = net._backend, net._backend.xp, net._layout
         dtype = data.x.dtype
-        x = backend.cast(data.x)
-        # Measuring from the first row makes a constant column exactly zero.
-        mean = x[:, :1, :] + xp.mean(x - x[:, :1, :], axis=1, keepdims=True)
-        mean = mean if "b" in trained else xp.zeros_like(mean)
-        x = x - mean
-        sizes = _column_sizes(backend, x)
-        varies = backend.cast(sizes > xp.finfo(dtype).eps * xp.abs(mean))
-        shrink = varies / (sizes + (1 - varies))
-        x = x * shrink
-        moments, axes = _principal_axes(backend, x)
-        cutoff = _RANK_FLOAT32 if dtype == xp.float32 else _RANK_FLOAT64
-        kept = backend.cast(moments > cutoff * xp.max(moments, axis=-1, keepdims=True))
-        spread = xp.sqrt(moments * kept + (1 - kept))
-        to_white = axes * (kept / spread)
-
-        z = backend.cast(data.z)
-        centred = z - xp.mean(z, axis=1, keepdims=True) if "c" in trained else z
-        size = xp.max(_column_sizes(backend, centred), axis=(1, 2))
-        size = xp.where(size > 0, size, xp.ones_like(size))
-        scale = 2 ** xp.round(xp.log2(size)) if "a" in trained else xp.ones_like(size)
-
         W, a, b, c = (backend.cast(part) for part in net._parts)
+        inputs = _whiten(backend, data.x, "b" in layout.trained)
+        white_W = W @ inputs.colourer
+        fixed = None
+        if backend.read(xp.any(inputs.rank < layout.n)):  # the start may use the other directions
+            whole = backend.matmul(backend.cast(data.x) - inputs.mean, W.mT)
+            fixed = backend.cast(whole - backend.cast(inputs.white) @ white_W.mT, dtype)
+
+        # G grows as a², so bring the a that training will end with to a size near 1.
+        z = backend.cast(data.z)
+        centre = _mean(backend, z, "c" in layout.trained)
+        size = _size(backend, z - centre if "a" in layout.trained else a)
+        scale = 2 ** xp.round(xp.log2(xp.where(size > 0, size, xp.ones_like(size))))
         white = Parts(
-            W=(W * sizes) @ (axes * (kept * spread)),
-            a=a / scale[:, None, None],
-            b=b + xp.sum(W * mean, axis=-1),
-            c=c / scale[:, None],
+            W=white_W,
+            a=a / scale,
+            b=b + xp.sum(W * inputs.mean, axis=-1),
+            c=(c - centre[:, 0, :]) / scale[:, 0, :],
         )
-        x, z = backend.cast(x @ to_white, dtype), backend.cast(z / scale[:, None, None], dtype)
-        whitener = shrink.mT * to_white
-        return cls(net, net._with_parts(white, dtype), Data(backend, x, z), mean, whitener, scale)
+        z = backend.cast((z - centre) / scale, dtype)
+        white_data = Data(backend, inputs.white, z, fixed)
+        return cls(net, net._with_parts(white, dtype), white_data, inputs, scale)
+
+    def aligned(self) -> tuple[Perceptron, Array]:
+        """`net` with its output brought to the targets' level and size, and its loss before.
+
+        Steps would close such a gap by saturating the units, from which training does not recover.
+        The loss cannot rise, and only trained parts move.
+        """
+        backend, xp, net = self.net._backend, self.net._backend.xp, self.net
+        a, c, trained = net._parts.a, net._parts.c[:, None, :], net._layout.trained
+        output = self.data.hidden(net._parts, net.activation) @ a
+        loss = xp.sum((output + c - self.data.z) ** 2, axis=(1, 2)) / (2 * output.shape[1])
+        if "a" in trained:
+            wanted = self.data.z if "c" in trained else self.data.z - c
+            have = output - _mean(backend, output, "c" in trained)
+            ratio = xp.sqrt(xp.sum(wanted**2, axis=(1, 2)) / xp.sum(have**2, axis=(1, 2)))
+            gain = xp.where(ratio < 1 / _OVERSHOOT, ratio, xp.ones_like(ratio))[:, None, None]
+            a, output = gain * a, gain * output
+        if "c" in trained:
+            c = xp.mean(self.data.z - output, axis=1, keepdims=True)
+        return net._with_parts(net._parts._replace(a=a, c=c[:, 0, :]), net.dtype), loss
 
     def restore(self, net: Perceptron) -> Perceptron:
         """The raw network. Frozen parts, and directions that the data lack, keep their values."""
         backend, xp = net._backend, net._backend.xp
-        W, a, b, c = (backend.cast(part) for part in self.original._parts)
-        dW, da, db, dc = (
+        W, _, b, c = (backend.cast(part) for part in self.original._parts)
+        dW, _, db, dc = (
             backend.cast(new) - backend.cast(old)
             for new, old in zip(net._parts, self.net._parts, strict=True)
         )
-        dW = dW @ self.whitener.mT
+        dW = dW @ self.inputs.whitener.mT
         raw = Parts(
             W=W + dW,
-            a=a + da * self.scale[:, None, None],
-            b=b + db - xp.sum(dW * self.mean, axis=-1),
-            c=c + dc * self.scale[:, None],
+            a=backend.cast(net._parts.a) * self.scale,
+            b=b + db - xp.sum(dW * self.inputs.mean, axis=-1),
+            c=c + dc * self.scale[:, 0, :],
         )
         return self.original._with_parts(raw, net.dtype)

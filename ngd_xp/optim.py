@@ -18,7 +18,7 @@ from ._checks import Pending, as_number
 from ._fisher import FisherInverse
 from ._fisher._structure import Structure
 from ._network import Perceptron
-from ._tables import LARGEST
+from ._tables import TRAINED_RANGE
 
 __all__ = ["DampedNaturalGradient", "GradientDescent", "Optimizer"]
 
@@ -62,6 +62,12 @@ class GradientDescent:
     def update(self, net: Perceptron, state: None, objective: Objective) -> tuple[Perceptron, None]:
         """One step."""
         return net._with_flat(net.parameters - self.rate * objective(net)[1]), None
+
+
+def _within_range(net: Perceptron) -> Array:
+    """Whether each network's Fisher matrix can be computed, (B,)."""
+    xp, (W, _, b, _) = net._backend.xp, net._parts
+    return xp.all(xp.vecdot(W, W) + b * b < TRAINED_RANGE**2, axis=-1)
 
 
 class _Damped(NamedTuple):
@@ -130,9 +136,7 @@ class DampedNaturalGradient:
 
         decrease = backend.cast(loss) - backend.cast(trial_loss)
         predicted = xp.vecdot(step, backend.cast(gradient) + damping[:, None] * step) / 2
-        W, _, b, _ = trial._parts
-        in_range = xp.all(xp.vecdot(W, W) + b * b < (LARGEST / 2) ** 2, axis=-1)
-        kept = (decrease > 0) & in_range
+        kept = (decrease > 0) & _within_range(trial)
         quality = backend.at_least(decrease, 0.0) / backend.at_least(predicted, 1e-300)
         shrink = backend.at_least(1 - (2 * backend.at_most(quality, 1.0) - 1) ** 3, 1 / 3)
         damping = backend.at_least(damping * xp.where(kept, shrink, growth), _LEAST_DAMPING)

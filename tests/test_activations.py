@@ -61,6 +61,13 @@ def test_a_faulty_activation_is_refused(activation, message):
         ngd.fisher(ngd.Perceptron(**draw(3, 2), activation=activation))
 
 
+def test_an_activation_may_work_in_place():
+    own = ngd.Activation(lambda h: np.tanh(h, out=h), lambda h: np.cosh(h, out=h) ** -2)
+    ours, builtin = (ngd.Perceptron(**draw(3, 2), activation=kind) for kind in (own, "tanh"))
+    assert_close(ours.gradient([1, 2, 3], 4), builtin.gradient([1, 2, 3], 4))
+    assert_close(ngd.fisher(ours).to_dense(), ngd.fisher(builtin).to_dense())
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="derivative must be a function"):
         ngd.Activation(np.tanh, 1.0)

@@ -201,3 +201,10 @@ def test_two_devices_in_one_call():
     net = ngd.Perceptron(strict.ones((2, 1), device=strict.Device("device1")))
     with pytest.raises(TypeError, match=r"CPU_DEVICE.*device1"):
         net(strict.ones(2))
+
+
+def test_the_parameters_of_a_torch_layer():
+    torch = pytest.importorskip("torch")
+    weight = torch.nn.Parameter(torch.ones(2, 3))
+    with pytest.raises(ngd.SingularFisherError, match="units 0 and 1 are equal"):
+        ngd.cramer_rao_bound(ngd.Perceptron(weight.T))

@@ -156,12 +156,30 @@ def test_many_inputs(arrays, dtype, tolerance):
     assert_close(arrays.get(step)[-6:], expected[-6:], tolerance)
 
 
-def test_a_core_large_enough_for_blocked_substitution():
+def test_long_float32_sums_of_equal_terms(arrays):
+    """Their rounding errors all have one sign."""
+    n = 2_000_000
+    W = np.full((n, 1), n**-0.5, np.float32)
+    product = ngd.fisher(build(arrays, {"W": W})) @ arrays.put(np.ones(n, np.float32))
+    assert_close(arrays.get(product), np.full(n, definition.fisher([[1.0]])[0, 0]), 1e-4)
+
+
+@pytest.mark.parametrize("tile", [2048, 50])
+def test_a_large_core_and_many_vectors_in_slices(monkeypatch, tile):
+    monkeypatch.setattr("ngd_xp._backend._lapack._TILE", tile)
+    monkeypatch.setattr("ngd_xp._fisher._entries._ENTRIES_AT_ONCE", tile * 14**2)
     parts = draw(16, 14)
     G = ngd.fisher(ngd.Perceptron(**parts))
     expected = np.linalg.inv(definition.fisher(**parts) + 1e-3 * np.eye(252))
     assert_close(G.inverse(1e-3).to_dense(), expected)
     assert_close(G.solve(np.eye(252), 1e-3), expected)
+    assert_close(G @ np.eye(252), definition.fisher(**parts))
+    pair = {name: np.stack([part, part]) for name, part in parts.items()}
+    pair["a"][1, -1] = 0
+    G = ngd.fisher(ngd.Perceptron(**pair))
+    assert_close(G.inverse(1e-3).to_dense()[0], expected)
+    with pytest.raises(ngd.SingularFisherError, match="batch index 1 is"):
+        G.inverse([1e-3, 0])
 
 
 def test_products_from_the_left():
@@ -189,7 +207,8 @@ BAD = [
     (lambda: ngd.fisher(NET, [-1.0]), ValueError, "noise_std must be finite and positive"),
     (lambda: ngd.fisher(NET, np.nan), ValueError, "noise_std"),
     (lambda: ngd.fisher(NET, [1.0, 2.0]), ValueError, "one per output"),
-    (lambda: ngd.fisher(NET, 1e-200), ValueError, "overflow float64"),
+    (lambda: ngd.fisher(NET, 1e-200), ValueError, "range of float64"),
+    (lambda: ngd.fisher(NET, 1e150), ValueError, "range of float64"),
     (lambda: ngd.cramer_rao_bound(NET, n_samples=0), ValueError, "n_samples"),
     (lambda: G @ V[1:], ValueError, r"\(10,\) or \(10, k\); got \(9,\)"),
     (lambda: G @ 1.0, ValueError, "v must have shape"),

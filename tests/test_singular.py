@@ -133,3 +133,11 @@ def test_float32_products_warn_sooner():
     G = ngd.fisher(ngd.Perceptron(**parts, activation="relu"))
     with pytest.warns(ngd.IllConditionedWarning, match="use float64"):
         G.inverse(1e-8)
+
+
+def test_an_inverse_that_float32_cannot_hold():
+    W = draw(20_000, 4)["W"].astype(np.float32) / 1.5
+    G = ngd.fisher(ngd.Perceptron(W, b=[0, 0, 0, -15], activation="relu", frozen=("b",)))
+    with pytest.raises(ValueError, match="overflow float32"):
+        G.inverse()
+    assert np.isfinite(G.solve(np.ones(80_000, np.float32), damping=1e-3)).all()

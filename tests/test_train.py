@@ -72,10 +72,13 @@ def test_an_epoch_is_one_pass_over_the_data():
 
     counted = ngd.Activation(value, lambda h: 1 - np.tanh(h) ** 2)
     for optimizer in (ngd.optim.DampedNaturalGradient(1e-9), ngd.optim.GradientDescent(0.1)):
-        passes.clear()
-        net = ngd.Perceptron(**student, activation=counted)
-        ngd.train(net, x, z, optimizer=optimizer, epochs=15, tol=0, progress=False)
-        assert sum(passes) == 16
+        net, counts = ngd.Perceptron(**student, activation=counted), []
+        for epochs in (1, 16):
+            passes.clear()
+            ngd.train(net, x, z, optimizer=optimizer, epochs=epochs, tol=0, progress=False)
+            counts.append(sum(passes))
+        assert counts[0] <= 3
+        assert counts[1] - counts[0] == 15
 
 
 def test_the_units_of_the_data_do_not_matter():
@@ -103,6 +106,66 @@ def test_constant_repeated_and_too_many_columns(arrays, rows):
     assert loss[-1] < loss[0] / 10
     assert np.abs(net.W).max() < 100
     assert_array_equal(net.W[4:], start["W"][4:])
+    assert arrays.get(result.rank) == min(rows - 1, 3)
+
+
+def awkward_inputs(kind, x):
+    if kind == "constant but for rounding":
+        return np.column_stack([x, (x[:, 0] + 0.1) - x[:, 0]])
+    if kind == "collinear with an offset":
+        return np.column_stack([x + 1000, x[:, 0] + x[:, 1] + 2000]).astype(np.float32)
+    return np.column_stack([x, 1e6 + x[:, 0] ** 2]).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "kind", ["constant but for rounding", "collinear with an offset", "too coarse to use"]
+)
+def test_rounding_in_the_inputs_is_not_fitted(kind):
+    _, x, z = problem(draw(3, 2))
+    x, start = awkward_inputs(kind, x), draw(4, 3, "Wabc", seed=1)
+    start["b"] -= x.mean(axis=0, dtype=float) @ start["W"]
+    net = ngd.Perceptron(*(part.astype(x.dtype) for part in start.values()))
+    result = ngd.train(net, x, z.astype(x.dtype), epochs=30)
+    assert result.rank == 3
+    assert np.abs(result.net.W).max() < 100
+    assert result.loss[0] == pytest.approx(mean_loss(net, x.astype(float), z), rel=1e-5)
+    assert result.loss[-1] == pytest.approx(mean_loss(result.net, x.astype(float), z), rel=0.02)
+
+
+def test_a_small_difference_of_large_columns_is_learnt():
+    _, x, _ = problem(draw(2, 1))
+    times, z = np.column_stack([1e7 * x[:, 0], 1e7 * x[:, 0] + x[:, 1]]), np.tanh(x[:, 1])
+    net = ngd.Perceptron([[-0.5], [0.5]], [1.0], [0.0])
+    result = ngd.train(net, times, z)
+    assert result.loss[0] == pytest.approx(mean_loss(net, times, z))
+    assert mean_loss(result.net, times, z) < 1e-15
+
+
+@pytest.mark.parametrize(("gain", "offset"), [(1, 1e4), (1e-9, 0), (1e9, -1e11)])
+def test_targets_far_from_the_starting_output(gain, offset):
+    student, x, z = problem(draw(3, 1, "Wabc"))
+    net = ngd.Perceptron(**student)
+    result = ngd.train(net, x, gain * z + offset)
+    assert result.converged
+    assert result.loss[0] == pytest.approx(mean_loss(net, x, gain * z + offset))
+    assert mean_loss(result.net, x, gain * z + offset) / gain**2 == pytest.approx(
+        least_loss(net, x, z), rel=1e-5
+    )
+
+
+def test_a_tiny_frozen_output_weight():
+    student, x, z = problem(draw(3, 2))
+    least = least_loss(ngd.Perceptron(**student, frozen="a"), x, z)
+    net = ngd.Perceptron(student["W"], 1e-8 * student["a"], student["b"], frozen="a")
+    assert ngd.train(net, x, 1e-8 * z).loss[-1] * 1e16 == pytest.approx(least, rel=1e-5)
+
+
+def test_a_run_that_settles_above_its_start_has_not_converged():
+    student, x, z = problem(draw(3, 2, "W"))
+    result = ngd.train(ngd.Perceptron(**student), x, z, optimizer=ngd.optim.GradientDescent(1e9))
+    assert len(result.loss) < 500
+    assert not result.converged
+    assert result.reason.startswith("Diverged")
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -204,6 +267,7 @@ def test_progress_bar(capsys, monkeypatch, progress, quiet_seconds, shown):
         ({"optimizer": ngd.optim.GradientDescent}, TypeError, "optimizer must be"),
         ({"z": [[1.0], [2.0]]}, ValueError, "z must have shape"),
         ({"x": [[np.nan], [1.0]]}, ValueError, "x contains NaN"),
+        ({"x": [[1e7], [-1e7]]}, ValueError, "saturated.*Standardise x"),
         ({"z": [1e200, 0.0]}, ValueError, "not finite"),
     ],
 )

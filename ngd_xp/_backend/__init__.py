@@ -11,9 +11,9 @@ from ngd_xp_kernels import rules
 
 from ._cupy import cupy_backend
 from ._numpy import NUMPY
-from ._portable import Array, Backend
+from ._portable import Array, Backend, slabs
 
-__all__ = ["NUMPY", "Array", "Backend", "backend_of", "on_device", "rules"]
+__all__ = ["NUMPY", "Array", "Backend", "backend_of", "on_device", "rules", "slabs"]
 
 P = ParamSpec("P")
 T = TypeVar("T")

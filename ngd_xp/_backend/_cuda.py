@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from ngd_xp_kernels import rules
 
-from ._portable import Array, Backend
+from ._portable import Array, Backend, slabs
 
 # One thread block serves a matrix well up to this order, if other blocks keep the device busy.
 _BLOCK_ORDER, _BUSY_BATCH = 256, 32
+_WIDENED_TERMS = 2**20
 
 
 class CudaBackend(Backend, ABC):
@@ -45,6 +46,13 @@ class CudaBackend(Backend, ABC):
             return A @ B
         product = A[(0,) * (A.ndim - 2) + (...,)] @ B[(0,) * (B.ndim - 2) + (...,)]
         return product[(None,) * (max(A.ndim, B.ndim) - 2) + (...,)]
+
+    def inner(self, A: Array, B: Array) -> Array:
+        if A.dtype == self.xp.float64:
+            return super().inner(A, B)
+        # Slabs short enough to sum in float32 would take thousands of launches.
+        parts = slabs(A.shape[-1], _WIDENED_TERMS)
+        return sum(self.inner(self.cast(A[..., part]), self.cast(B[..., part])) for part in parts)
 
     def _suits_kernel(self, A: Array) -> bool:
         batch, order = A.shape[:2]

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ngd_xp_kernels import rules
-
+from . import _lapack
 from ._portable import Array, Backend
 
 # Measured crossovers; benchmarks/crossover.py repeats the first.
@@ -36,19 +35,6 @@ def _plain(x: Array) -> NDArray[np.float64]:
     """The one array type that the kernels are compiled for."""
     flags = x.flags
     return x if flags.c_contiguous and flags.writeable else np.array(x, order="C")
-
-
-def _lapack_cholesky(A: Array) -> tuple[Array, Array]:
-    """NumPy's LAPACK, as SciPy's has a second thread pool that would fight the first."""
-    try:
-        L = np.linalg.cholesky(A)
-    except np.linalg.LinAlgError:
-        if len(A) == 1:
-            return np.eye(A.shape[-1])[None], np.zeros(1, dtype=bool)
-        halves = zip(*map(_lapack_cholesky, np.array_split(A, 2)), strict=True)
-        L, positive = map(np.concatenate, halves)
-        return L, positive
-    return L, L.diagonal(axis1=1, axis2=2).min(axis=1) ** 2 > rules.SMALLEST_PIVOT
 
 
 class NumpyBackend(Backend):
@@ -97,19 +83,14 @@ class NumpyBackend(Backend):
 
     def cholesky(self, A: Array, block: int) -> tuple[Array, Array]:
         if A.shape[-1] >= _LAPACK_SIZE:
-            return _lapack_cholesky(A)
+            return _lapack.cholesky(A)
         A = _plain(A)
         return A, _kernels().factor(A, block)
 
     def substitute(self, L: Array, V: Array, transposed: bool = False) -> Array:
         solution = np.array(V, order="C")
         if V.shape[1] >= 8 and V.shape[1] * V.shape[2] ** 2 >= _LAPACK_WORK:
-            from scipy.linalg import solve_triangular
-
-            for factor, rows in zip(L, solution, strict=True):
-                rows[...] = solve_triangular(
-                    factor, rows.T, trans=int(transposed), lower=True, check_finite=False
-                ).T
+            _lapack.substitute(L, solution, transposed)
         else:
             _kernels().substitute(_plain(L), solution, transposed)
         return solution

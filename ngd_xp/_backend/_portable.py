@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import array_api_compat as compat
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +15,12 @@ from ngd_xp_kernels import rules
 Array: TypeAlias = Any
 
 _ERFC_CENTRE = 3.75
-_FLOAT32_TERMS = 2**15  # the longest sum left to float32; some libraries add term by term
+_FLOAT32_TERMS = 2**12  # the longest sum left to float32; some libraries add term by term
+
+
+def slabs(count: int, step: int) -> list[slice]:
+    """Slices that cover range(count). The array API leaves a stop past the end undefined."""
+    return [slice(at, min(at + step, count)) for at in range(0, count, step)]
 
 
 @functools.cache
@@ -61,6 +67,10 @@ class Backend:
         dtype = self.xp.float64 if dtype is None else dtype
         return self.xp.asarray(np.array(host, order="C"), dtype=dtype, device=self.device)
 
+    def values(self, x: Array) -> Array:
+        """`x` without any record for automatic differentiation, which nothing here supports."""
+        return x.detach() if compat.is_torch_array(x) else x
+
     def cast(self, x: Array, dtype: Any = None) -> Array:
         """`x` as `dtype`, by default float64, with no needless copy."""
         dtype = self.xp.float64 if dtype is None else dtype
@@ -97,11 +107,10 @@ class Backend:
 
     def inner(self, A: Array, B: Array) -> Array:
         """A @ Bᵀ in float64, for long rows."""
-        n = A.shape[-1]
         if A.dtype == self.xp.float64:
             return self.matmul(A, B.mT)
-        slabs = [slice(at, min(at + _FLOAT32_TERMS, n)) for at in range(0, n, _FLOAT32_TERMS)]
-        return sum(self.cast(self.matmul(A[..., slab], B[..., slab].mT)) for slab in slabs)
+        parts = slabs(A.shape[-1], _FLOAT32_TERMS)
+        return sum(self.cast(A[..., part] @ B[..., part].mT) for part in parts)
 
     def erfc(self, x: Array) -> Array:
         xp = self.xp

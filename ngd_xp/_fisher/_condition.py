@@ -15,6 +15,7 @@ from ._structure import Structure
 SINGULAR = 1e-13
 DOUBTFUL = 1e-10
 DOUBTFUL_FLOAT32 = 1e-6  # where the n-sized products are rounded to float32
+_FLOAT32_SCALE = 1e12  # its square, over SINGULAR, still fits
 
 # Distances between units, relative to their size. The least eigenvalue can fall as the sixth power.
 _SAME, _CLOSE = 1e-14, 0.2
@@ -31,6 +32,14 @@ def check_condition(
     backend, xp = structure.core.backend, structure.core.backend.xp
     single = structure.basis is not None and structure.basis.frame.dtype == xp.float32
     doubtful = DOUBTFUL_FLOAT32 if single else DOUBTFUL
+    if single:
+        pending.require(
+            factors[-1].scale < _FLOAT32_SCALE,
+            lambda: (
+                "The inverse would overflow float32, as a unit is nearly dead or its a is tiny. "
+                "Pass damping=, or use float64."
+            ),
+        )
 
     def reciprocal_condition(ranges: list[tuple[Array, Array]]) -> Array:
         lows, highs = zip(*ranges, strict=True)
@@ -102,8 +111,9 @@ def _unit_causes(
             f"with relu, scaling the weights of {_units(scalable)} up and a down changes "
             'nothing, which frozen=("a",) rules out'
         )
-    if trained & {"W", "b"} and not a.any(axis=1).all():
-        yield f"a is zero for {_units(~a.any(axis=1))}, whose weights then have no effect"
+    silent = np.abs(a).max(axis=1) < 1e-140  # its square underflows
+    if trained & {"W", "b"} and silent.any():
+        yield f"a is zero for {_units(silent)}, whose weights then have no effect"
     if trained != {"W"} and (s == 0).any():
         yield f"the weight vector of {_units(s == 0)} is zero, which makes its output constant"
     if (slopes < 1e-280).any():

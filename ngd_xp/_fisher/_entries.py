@@ -6,11 +6,12 @@ the weight vectors: in the span's they give the core, and in the inputs' the who
 
 import functools
 
-from .._backend import Array, Backend, rules
+from .._backend import Array, Backend, rules, slabs
 from .._network import Layout, Parts
 from .._tables import Tables
 
 _ALL = slice(None)
+_ENTRIES_AT_ONCE = 2**21  # of each m×m temporary of a product, over the batch and the vectors
 
 
 class Entries:
@@ -132,6 +133,14 @@ class Entries:
 
     def times(self, V: Array) -> Array:
         """The product with each row of V, (B, k, d), in O(m²n) a row."""
+        k, step = V.shape[1], max(1, _ENTRIES_AT_ONCE // max(1, V.shape[0] * self.layout.m**2))
+        if k <= step:
+            return self._times(V)
+        return self.backend.xp.concat(
+            [self._times(V[:, some, :]) for some in slabs(k, step)], axis=1
+        )
+
+    def _times(self, V: Array) -> Array:
         backend, xp, layout = self.backend, self.backend.xp, self.layout
         given = layout.split(backend, V)
         X, da, db, dc = (

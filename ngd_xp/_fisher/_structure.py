@@ -26,14 +26,15 @@ class Structure:
         """Build it, with one read that also settles `pending`."""
         backend, xp = net._backend, net._backend.xp
         a, b = backend.cast(net._parts.a), backend.cast(net._parts.b)
+        limit = min(float(xp.finfo(net.dtype).max) / _HEADROOM, 1e200)
         with np.errstate(all="ignore"):
             precision = 1 / noise_std**2
             gain = (1 + a * a) * precision
         pending.require(
-            gain < float(xp.finfo(net.dtype).max) / _HEADROOM,
+            (gain < limit) & (precision > 1 / limit),
             lambda: (
-                f"The Fisher matrix may overflow {net.dtype}: a is too large or noise_std too "
-                "small. Rescale the output."
+                f"The Fisher matrix may leave the range of {net.dtype}: a, noise_std or its "
+                "reciprocal is too large. Rescale the output."
             ),
         )
 
@@ -65,8 +66,7 @@ class Structure:
         check_size(
             f"The dense core for m = {layout.m} units",
             (*layout.batch, layout.d, layout.d),
-            "Use fewer units or a smaller batch, or solve iteratively: G @ v and G.to_scipy() "
-            "need no dense core.",
+            "Use fewer units or a smaller batch. G @ v and G.to_scipy() need no dense core.",
         )
         return self.core.dense()
 

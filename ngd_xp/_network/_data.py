@@ -27,10 +27,12 @@ def stack_inputs(x: Array, layout: Layout, backend: Backend) -> tuple[Array, tup
 
 
 def forward(
-    parts: Parts, activation: AnyActivation, backend: Backend, x: Array
+    parts: Parts, activation: AnyActivation, backend: Backend, x: Array, fixed: Array = None
 ) -> tuple[Array, Array, Array]:
     """The units' inputs h and outputs φ(h), both (B, N, m), and the network's (B, N, p)."""
     h = backend.matmul(x, parts.W.mT) + parts.b[:, None, :]
+    if fixed is not None:
+        h += fixed
     hidden = _activations.value(activation, backend, h)
     return h, hidden, hidden @ parts.a + parts.c[:, None, :]
 
@@ -42,6 +44,7 @@ class Data:
     backend: Backend
     x: Array
     z: Array
+    fixed: Array = None  # (B, N, m): a part of h that the parameters do not move
 
     @classmethod
     def checked(cls, x: Any, z: Any, layout: Layout, backend: Backend, dtype: Any) -> "Data":
@@ -62,13 +65,16 @@ class Data:
         z = xp.reshape(z, (*x.shape[:2], layout.p))
         return cls(backend, backend.cast(x, dtype), backend.cast(z, dtype))
 
+    def hidden(self, parts: Parts, activation: AnyActivation) -> Array:
+        return forward(parts, activation, self.backend, self.x, self.fixed)[1]
+
     def evaluate(
         self, parts: Parts, activation: AnyActivation, layout: Layout
     ) -> tuple[Array, Array]:
         """The mean of ½‖f − z‖², (B,), and its gradient, (B, d)."""
         backend, xp = self.backend, self.backend.xp
         parts = Parts(*(backend.cast(part, self.x.dtype) for part in parts))
-        h, hidden, output = forward(parts, activation, backend, self.x)
+        h, hidden, output = forward(parts, activation, backend, self.x, self.fixed)
         error = output - self.z
         share = error / self.x.shape[1]
         delta = (share @ parts.a.mT) * _activations.derivative(activation, backend, h)

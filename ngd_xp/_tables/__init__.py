@@ -9,6 +9,7 @@ from ._portable import portable_tables
 
 # Rounding in h = sz + b grows with both, and reaches 1e-10 here.
 LARGEST = 1e6
+TRAINED_RANGE = LARGEST / 2  # training stays clear of the limit
 
 
 class Tables(NamedTuple):

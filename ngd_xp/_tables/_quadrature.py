@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .. import _activations
 from .._activations import BUILTINS, AnyActivation
-from .._backend import Array, Backend, rules
+from .._backend import Array, Backend, rules, slabs
 from ._edges import edges_of, kinks_of
 
 _NODES_AT_ONCE = 2**18
@@ -78,9 +78,6 @@ class Quadrature:
         self, function: Callable[..., Array], nodes_each: int, arrays: Sequence[Array]
     ) -> Array:
         """Apply `function` to as many rows of `arrays` at a time as keep the memory small."""
-        rows, step = arrays[0].shape[0], max(1, _NODES_AT_ONCE // nodes_each)
-        results = [
-            function(*(x[at : min(at + step, rows), ...] for x in arrays))
-            for at in range(0, rows, step)
-        ]
+        parts = slabs(arrays[0].shape[0], max(1, _NODES_AT_ONCE // nodes_each))
+        results = [function(*(x[rows, ...] for x in arrays)) for rows in parts]
         return self.backend.xp.concat(results, axis=0)

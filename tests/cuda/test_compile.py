@@ -49,7 +49,7 @@ def test_the_list_of_kernels_is_whole(signatures):
 def test_compiles_without_spills(signatures, name, capability):
     kernel, device = getattr(gpu, name), SimpleNamespace(compute_capability=capability)
     # Compiling a helper asks for the current device, which would need a driver.
-    with mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device):
+    with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=device):
         ptx, _ = cuda.compile_ptx(kernel.py_func, signatures[kernel], cc=capability, device=False)
     assert ".entry" in ptx
 

@@ -1,4 +1,4 @@
-"""Run contract tests with the CUDA kernels on Numba's simulator, which needs a process of its own."""
+"""Contract tests with the CUDA kernels on Numba's simulator, which needs its own process."""
 
 import os
 import re
@@ -9,10 +9,11 @@ from pathlib import Path
 # `make test-simulator` runs them all, which takes too long for every commit.
 CHOSEN = [
     "tests/cuda/test_kernels.py",
-    "tests/test_network.py",
+    "tests/test_network.py::test_a_network_cannot_change",
     "tests/test_operator.py::test_float32_stays_float32",
     "tests/test_operator.py::test_an_empty_batch_gives_empty_results",
-    "tests/test_operator.py::test_samples_have_the_operator_as_covariance[simulated-outputs inverse]",
+    "tests/test_operator.py::test_products_and_summaries[simulated-outputs inverse]",
+    "tests/test_operator.py::test_long_float32_sums_of_equal_terms",
     "tests/test_paper.py::test_theorem_2",
     "tests/test_train.py::test_gradient_descent_follows_its_rule",
 ]
