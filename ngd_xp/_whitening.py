@@ -38,10 +38,10 @@ def _principal_axes(backend: Backend, x: Array) -> tuple[Array, Array]:
     """Spreads (B, 1, k) and their directions (B, n, k), with k = min(N, n)."""
     xp, (rows, n) = backend.xp, x.shape[1:]
     if rows >= n:
-        moments, axes = xp.linalg.eigh(backend.inner(x.mT, x.mT) / rows)
+        moments, axes = backend.decompose(xp.linalg.eigh, backend.inner(x.mT, x.mT) / rows)
         if backend.read(xp.all(moments[:, 0] > _GRAM_RANGE * moments[:, -1])):
             return xp.sqrt(moments)[:, None, :], axes
-    _, values, axes = xp.linalg.svd(x, full_matrices=False)
+    _, values, axes = backend.decompose(lambda A: xp.linalg.svd(A, full_matrices=False), x)
     return values[:, None, :] / rows**0.5, axes.mT
 
 
@@ -150,4 +150,5 @@ class Whitened:
             b=b + db - xp.sum(dW * self.inputs.mean, axis=-1),
             c=c + dc * self.scale[:, 0, :],
         )
-        return self.original._with_parts(raw, net.dtype)
+        trained = {name: getattr(raw, name) for name in net._layout.trained}
+        return self.original._with_parts(self.original._parts._replace(**trained), net.dtype)

@@ -66,8 +66,8 @@ class GradientDescent:
 
 def _within_range(net: Perceptron) -> Array:
     """Whether each network's Fisher matrix can be computed, (B,)."""
-    xp, (W, _, b, _) = net._backend.xp, net._parts
-    return xp.all(xp.vecdot(W, W) + b * b < TRAINED_RANGE**2, axis=-1)
+    backend, (W, _, b, _) = net._backend, net._parts
+    return backend.xp.all(backend.vecdot(W, W) + b * b < TRAINED_RANGE**2, axis=-1)
 
 
 class _Damped(NamedTuple):
@@ -135,7 +135,7 @@ class DampedNaturalGradient:
         trial_loss, trial_gradient = evaluate(trial)
 
         decrease = backend.cast(loss) - backend.cast(trial_loss)
-        predicted = xp.vecdot(step, backend.cast(gradient) + damping[:, None] * step) / 2
+        predicted = backend.vecdot(step, backend.cast(gradient) + damping[:, None] * step) / 2
         kept = (decrease > 0) & _within_range(trial)
         quality = backend.at_least(decrease, 0.0) / backend.at_least(predicted, 1e-300)
         shrink = backend.at_least(1 - (2 * backend.at_most(quality, 1.0) - 1) ** 3, 1 / 3)

@@ -102,7 +102,7 @@ def test_constant_repeated_and_too_many_columns(arrays, rows):
     )
     net = ngd.Perceptron(*(arrays.get(getattr(result.net, name)) for name in "Wabc"))
     loss = arrays.get(result.loss)
-    assert mean_loss(net, x, z) == pytest.approx(loss[-1], rel=1e-9, abs=1e-25)
+    assert np.sqrt(mean_loss(net, x, z)) == pytest.approx(np.sqrt(loss[-1]), rel=0, abs=1e-13)
     assert loss[-1] < loss[0] / 10
     assert np.abs(net.W).max() < 100
     assert_array_equal(net.W[4:], start["W"][4:])
@@ -158,6 +158,13 @@ def test_a_tiny_frozen_output_weight():
     least = least_loss(ngd.Perceptron(**student, frozen="a"), x, z)
     net = ngd.Perceptron(student["W"], 1e-8 * student["a"], student["b"], frozen="a")
     assert ngd.train(net, x, 1e-8 * z).loss[-1] * 1e16 == pytest.approx(least, rel=1e-5)
+
+
+def test_a_frozen_part_comes_back_to_the_last_bit(arrays):
+    student, x, z = problem(draw(3, 2), rows=20)
+    student["a"] /= 16  # CUDA's power function misses 2⁻⁴
+    result = ngd.train(build(arrays, student, frozen="a"), arrays.put(x), arrays.put(z), epochs=1)
+    assert_array_equal(arrays.get(result.net.a), student["a"])
 
 
 def test_a_run_that_settles_above_its_start_has_not_converged():

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from ._portable import Array, Backend, slabs
 
 # One thread block serves a matrix well up to this order, if other blocks keep the device busy.
 _BLOCK_ORDER, _BUSY_BATCH = 256, 32
+_TERMS_A_LAUNCH = 2**12
 _WIDENED_TERMS = 2**20
 
 
@@ -41,11 +43,25 @@ class CudaBackend(Backend, ABC):
         return super().copy(x, dtype) if ordered is x else self.cast(ordered, dtype)
 
     def matmul(self, A: Array, B: Array) -> Array:
-        # CuPy copies transposed operands of a stacked product, but not those of a plain one.
-        if math.prod((*A.shape[:-2], *B.shape[:-2])) != 1:
+        # A stacked product copies transposed operands, and gives each matrix few thread blocks.
+        # So one product, or a few with long sums, go to the plain routine.
+        xp, lead = self.xp, np.broadcast_shapes(A.shape[:-2], B.shape[:-2])
+        count = math.prod(lead)
+        if not 0 < count <= max(1, A.shape[-1] // _TERMS_A_LAUNCH):
             return A @ B
-        product = A[(0,) * (A.ndim - 2) + (...,)] @ B[(0,) * (B.ndim - 2) + (...,)]
-        return product[(None,) * (max(A.ndim, B.ndim) - 2) + (...,)]
+        A, B = (xp.broadcast_to(x, (*lead, *x.shape[-2:])) for x in (A, B))
+        products = [A[(*at, ...)] @ B[(*at, ...)] for at in np.ndindex(lead)]
+        joined = products[0] if count == 1 else xp.stack(products)
+        return xp.reshape(joined, (*lead, A.shape[-2], B.shape[-1]))
+
+    def vecdot(self, A: Array, B: Array) -> Array:
+        return self.xp.sum(A * B, axis=-1)  # for CuPy, vecdot is a stack of 1×1 products
+
+    def decompose(self, function: Callable[[Array], Any], A: Array) -> Any:
+        if A.shape[0] != 1:
+            return function(A)
+        result = function(A[0, ...])  # a stack would take the Jacobi method, made for small orders
+        return [x[None, ...] for x in result] if isinstance(result, tuple) else result[None, ...]
 
     def inner(self, A: Array, B: Array) -> Array:
         if A.dtype == self.xp.float64:

@@ -75,4 +75,6 @@ def cupy_backend(device: int) -> CupyBackend:
         raise _missing(f"CuPy 14 or later, not {cupy.__version__}")
     if importlib.util.find_spec("numba_cuda") is None:
         raise _missing("numba-cuda")
+    _load("cupyx.scipy.linalg", "cuBLAS")  # now, since CuPy's own error would name no remedy
+    _load("cupyx.cusolver", "cuSOLVER")
     return CupyBackend(importlib.import_module("array_api_compat.cupy"), cupy.cuda.Device(device))

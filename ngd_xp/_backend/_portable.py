@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -104,6 +105,13 @@ class Backend:
     def matmul(self, A: Array, B: Array) -> Array:
         """A @ B, for products that may be n-sized."""
         return A @ B
+
+    def vecdot(self, A: Array, B: Array) -> Array:
+        return self.xp.vecdot(A, B)
+
+    def decompose(self, function: Callable[[Array], Any], A: Array) -> Any:
+        """Apply an eigenvalue or singular value routine to a stack of matrices."""
+        return function(A)
 
     def inner(self, A: Array, B: Array) -> Array:
         """A @ Bᵀ in float64, for long rows."""

@@ -36,9 +36,12 @@ class Fisher(Operator):
         return -self.inverse()._logdet()
 
     def _eigenvalues(self) -> list[Array]:
-        structure = self._structure
+        backend, structure = self._backend, self._structure
         matrices = [structure.dense_core(), *([structure.core.C] if structure.copies else [])]
-        return [self._backend.at_least(self._backend.xp.linalg.eigvalsh(A), 0.0) for A in matrices]
+        return [
+            backend.at_least(backend.decompose(backend.xp.linalg.eigvalsh, A), 0.0)
+            for A in matrices
+        ]
 
     def _block(self, i: Index, j: Index) -> Array:
         (first, rows), (second, columns) = (

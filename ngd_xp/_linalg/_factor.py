@@ -19,7 +19,7 @@ def _scale(backend: Backend, sizes: Array) -> Array:
 def square_root(backend: Backend, A: Array, sizes: Array) -> Array:
     """F with FᵀF = A, which may be singular. `sizes` is A's diagonal, or near it."""
     xp, scale = backend.xp, _scale(backend, sizes)
-    values, vectors = xp.linalg.eigh(A * scale[:, :, None] * scale[:, None, :])
+    values, vectors = backend.decompose(xp.linalg.eigh, A * scale[:, :, None] * scale[:, None, :])
     return xp.sqrt(backend.at_least(values, 0.0))[:, :, None] * vectors.mT / scale[:, None, :]
 
 
@@ -63,13 +63,13 @@ class Factor:
 
     def _sum_of_squares(self, A: Array) -> Array:
         flat = self.backend.xp.reshape(A, (A.shape[0], A.shape[1] * A.shape[2]))
-        return self.backend.xp.vecdot(flat, flat)
+        return self.backend.vecdot(flat, flat)
 
     def inverse_trace(self) -> Array:
         return self._sum_of_squares(self.root)
 
     def inverse_eigenvalues(self) -> Array:
-        return self.backend.xp.linalg.svdvals(self.root) ** 2
+        return self.backend.decompose(self.backend.xp.linalg.svdvals, self.root) ** 2
 
     def logdet(self) -> Array:
         xp = self.backend.xp
@@ -86,7 +86,9 @@ class Factor:
         low = high = xp.broadcast_to(backend.put(start), (L.shape[0], 1, L.shape[-1]))
         with np.errstate(all="ignore"):
             for _ in range(_POWER_STEPS):
-                low, high = (x / xp.sqrt(xp.vecdot(x, x))[..., None] for x in (low, high))
+                low, high = (x / xp.sqrt(backend.vecdot(x, x))[..., None] for x in (low, high))
                 low = backend.substitute(L, backend.substitute(L, low), True)
                 high = (high @ L) @ L.mT
-            return 1 / xp.sqrt(xp.vecdot(low, low))[:, 0], xp.sqrt(xp.vecdot(high, high))[:, 0]
+            return 1 / xp.sqrt(backend.vecdot(low, low))[:, 0], xp.sqrt(backend.vecdot(high, high))[
+                :, 0
+            ]

@@ -57,7 +57,7 @@ def normalise(backend: Backend, rows: Array) -> tuple[Array, Array]:
     largest = xp.max(xp.abs(rows), axis=-1, keepdims=True)
     zero = backend.cast(largest == 0)
     rows = rows / (largest + zero)
-    lengths = xp.sqrt(xp.vecdot(rows, rows))[..., None]
+    lengths = xp.sqrt(backend.vecdot(rows, rows))[..., None]
     return (largest * lengths)[..., 0], rows / (lengths + zero)
 
 
@@ -70,7 +70,7 @@ def _from_gram(backend: Backend, rows: Array) -> tuple[Span, Array]:
     L, positive = backend.cholesky(gram / (norms[:, :, None] * norms[:, None, :]), m)
     columns = backend.substitute(L, backend.eye(m) + backend.zeros(L.shape))
     usable = positive[:, None] & (squares > _SMALLEST_SQUARE)
-    loss = xp.vecdot(columns, columns) / backend.cast(usable)
+    loss = backend.vecdot(columns, columns) / backend.cast(usable)
     return Span(norms, L, Basis(backend, rows, columns.mT / norms[:, None, :])), loss
 
 

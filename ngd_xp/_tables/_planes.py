@@ -13,7 +13,12 @@ def _across(quadrature: Quadrature, slope: Array, offset: Array) -> Array:
         y, weights = quadrature.nodes(edges)
         f, g = quadrature.activate(slope[:, None] * y + offset[:, None])
         g = weights * g
-        sums = [xp.vecdot(weights, f), xp.sum(g, axis=1), xp.vecdot(g, y), xp.vecdot(g, y * y - 1)]
+        sums = [
+            backend.vecdot(weights, f),
+            xp.sum(g, axis=1),
+            backend.vecdot(g, y),
+            backend.vecdot(g, y * y - 1),
+        ]
         return xp.stack(sums, axis=1)
 
     panels = rules.CROSS_EDGES.size + quadrature.edges.shape[0]
@@ -25,7 +30,7 @@ def integrate_planes(
 ) -> tuple[Array, Array]:
     """For a list of pairs, the entries [i, j] and [j, i] of every table, each (pairs, TABLES)."""
     backend, xp = quadrature.backend, quadrature.backend.xp
-    plus, minus = xp.vecdot(ui + uj, ui + uj), xp.vecdot(ui - uj, ui - uj)
+    plus, minus = backend.vecdot(ui + uj, ui + uj), backend.vecdot(ui - uj, ui - uj)
     halves = xp.sqrt(xp.stack([plus, minus]) / (plus + minus))
     apart = backend.cast(halves > rules.PARALLEL)
     c, e = xp.unstack(halves * apart)

@@ -35,6 +35,9 @@ def test_no_numba_cuda(cupy, monkeypatch):
 
 
 def test_no_cublas(cupy, monkeypatch):
+    cupy.ndarray.mT = None
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name)
     monkeypatch.setitem(sys.modules, "cupyx.scipy.linalg", None)
+    _cupy._load.cache_clear()
     with pytest.raises(ImportError, match=r"need cuBLAS.*pip install"):
-        _cupy.CupyBackend(None, None).vendor_substitute(None, None, False)
+        ngd.Perceptron(cupy.ndarray())

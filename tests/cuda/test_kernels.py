@@ -3,6 +3,8 @@
 These are contract tests: they run on each library, on the simulator and on a GPU.
 """
 
+import contextlib
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -72,6 +74,20 @@ def test_a_singular_core_raises(arrays, m):
     parts["a"][1] = 0
     with pytest.raises(ngd.SingularFisherError, match="a is zero for unit 1"):
         ngd.cramer_rao_bound(build(arrays, parts))
+
+
+def test_on_the_callers_stream_and_device(arrays):
+    """On CuPy, the arrays are on the last device and a side stream, and device 0 is current."""
+    parts = draw(5, 3)
+    with contextlib.ExitStack() as stack:
+        if arrays.name == "cupy":
+            cuda = arrays.xp.cuda
+            arrays.device = stack.enter_context(cuda.Device(cuda.runtime.getDeviceCount() - 1))
+            stack.enter_context(cuda.Stream(non_blocking=True))
+        net, v = build(arrays, parts), arrays.put(np.ones(21))
+        with arrays.xp.cuda.Device(0) if arrays.name == "cupy" else contextlib.nullcontext():
+            step = ngd.fisher(net).solve(v)
+        assert_close(arrays.get(step), np.linalg.solve(definition.fisher(**parts), np.ones(21)))
 
 
 @pytest.fixture

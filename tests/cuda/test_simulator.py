@@ -14,7 +14,9 @@ CHOSEN = [
     "tests/test_operator.py::test_an_empty_batch_gives_empty_results",
     "tests/test_operator.py::test_products_and_summaries[simulated-outputs inverse]",
     "tests/test_operator.py::test_long_float32_sums_of_equal_terms",
+    "tests/test_operator.py::test_many_inputs",
     "tests/test_paper.py::test_theorem_2",
+    "tests/test_train.py::test_a_frozen_part_comes_back_to_the_last_bit",
     "tests/test_train.py::test_gradient_descent_follows_its_rule",
 ]
 
