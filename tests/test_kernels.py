@@ -88,6 +88,14 @@ def test_ctrl_c_drops_the_slices_that_have_not_started():
     assert len(finished) < 20_000
 
 
+def test_slices_cover_the_work_once_and_a_failure_comes_back():
+    done = []
+    launch.spread(lambda start, stop: done.extend(range(start, stop)), 1001, 1e-3)
+    assert sorted(done) == list(range(1001))
+    with pytest.raises(ZeroDivisionError):
+        launch.spread(lambda start, stop: 1 / (start - 7), 1001, 0.05)
+
+
 def test_cold_processes_with_one_cache_or_none(tmp_path):
     """Two processes compile into one cache at once. A third can create no cache folder."""
     installed, blocker = tmp_path / "site" / "ngd_xp_kernels", tmp_path / "file"

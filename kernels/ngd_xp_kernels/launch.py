@@ -1,12 +1,13 @@
 """Compile CPU kernels and spread them over threads.
 
-Kernels are serial and release the GIL, and a pool lives for one call. Numba's own threading
+Kernels are serial and release the GIL, and their threads live for one call. Numba's own threading
 layers would fight OpenBLAS for the cores, and each fails under either fork or threads.
 """
 
+import collections
 import hashlib
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numba
 
 Kernel = Callable[..., None]
 
-_THREADED_SECONDS = 2e-3  # a pool does not pay for less work than this
+_THREADED_SECONDS = 2e-3  # threads do not pay for less work than this
 _SLICE_SECONDS = 0.05  # Python sees Ctrl-C only between slices
 
 
@@ -45,10 +46,31 @@ def spread(run: Kernel, count: int, seconds_each: float, *arguments: Any) -> Non
     run(0, 0, *arguments)  # compile in this thread, where Ctrl-C can stop it
     threads = numba.config.NUMBA_NUM_THREADS
     step = max(1, min(count // (4 * threads), int(_SLICE_SECONDS / seconds_each)))
-    pool = ThreadPoolExecutor(threads)
+    waiting = collections.deque(range(0, count, step))
+    failures: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    at = waiting.popleft()
+                except IndexError:
+                    return
+                run(at, min(at + step, count), *arguments)
+        except BaseException as error:
+            waiting.clear()
+            failures.append(error)
+
+    # Ctrl-C can leave a lock of ThreadPoolExecutor held, and then it never shuts down. These
+    # threads share only a deque, and take no lock.
+    helpers = [threading.Thread(target=work, daemon=True) for _ in range(threads - 1)]
     try:
-        starts = range(0, count, step)
-        for job in [pool.submit(run, at, min(at + step, count), *arguments) for at in starts]:
-            job.result()
+        for helper in helpers:
+            helper.start()
+        work()
+        for helper in helpers:
+            helper.join()
     finally:
-        pool.shutdown(cancel_futures=True)
+        waiting.clear()
+    if failures:
+        raise failures[0]

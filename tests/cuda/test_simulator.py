@@ -12,7 +12,7 @@ CHOSEN = [
     "tests/test_network.py::test_a_network_cannot_change",
     "tests/test_operator.py::test_float32_stays_float32",
     "tests/test_operator.py::test_an_empty_batch_gives_empty_results",
-    "tests/test_operator.py::test_products_and_summaries[simulated-outputs inverse]",
+    "tests/test_operator.py::test_products_and_summaries[outputs inverse-simulated]",
     "tests/test_operator.py::test_long_float32_sums_of_equal_terms",
     "tests/test_operator.py::test_many_inputs",
     "tests/test_paper.py::test_theorem_2",
