@@ -8,15 +8,16 @@ from importlib.metadata import version
 from pathlib import Path
 
 
+def seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def median_seconds(call, repeats):
     """The median over `repeats` calls, after one that warms the caches."""
     call()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(seconds(call) for _ in range(repeats))
 
 
 def machine():

@@ -7,7 +7,7 @@ from scipy.linalg import cho_factor, cho_solve
 
 import ngd_xp as ngd
 
-from .common import machine, median_seconds
+from .common import machine, median_seconds, seconds
 
 DAMPING = 1e-4
 
@@ -28,14 +28,15 @@ def residual(net, g):
 
 def against_dense(n=1_000, m=8):
     net, g = problem(n, m)
-    ours = median_seconds(lambda: solve(net, g), 501)
     dense = np.asfortranarray(ngd.fisher(net).to_dense())
     dense[np.diag_indices_from(dense)] += DAMPING
 
     def dense_solve():
         return cho_solve(cho_factor(dense, lower=True, check_finite=False), g, check_finite=False)
 
-    baseline = median_seconds(dense_solve, 3)
+    # Taking turns exposes both to the same spells of noise.
+    turns = [(median_seconds(lambda: solve(net, g), 501), seconds(dense_solve)) for _ in range(7)]
+    ours, baseline = np.median(turns, axis=0)
     print(
         f"n = {n:,}, m = {m}: {ours * 1e3:.3f} ms; dense Cholesky {baseline * 1e3:,.0f} ms; "
         f"{baseline / ours:,.0f} times faster; residual {residual(net, g):.0e}"
