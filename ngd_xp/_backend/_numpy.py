@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from . import _lapack
 from ._portable import Array, Backend
 
-# Measured crossovers; benchmarks/crossover.py repeats the first.
+# benchmarks/crossover.py measures the first of these. The second is an estimate.
 _LAPACK_SIZE = 56  # from this order on, LAPACK factors faster than the Schur kernel
 _LAPACK_WORK = 2**22  # from this size²·columns on, it substitutes faster for many columns
 _CACHED_ENTRIES = 2**20  # a slab of this many entries stays in cache between two products

@@ -11,7 +11,7 @@ from .._backend import Array, Backend
 # A basis taken from WᵀW loses a factor 1/sin² of the least angle between a unit and the span of
 # the others. These are the most that it may lose.
 _LOSS_FLOAT64, _LOSS_FLOAT32 = 1e3, 10.0
-# Below this many weights, float32 products save no time, so they are done in float64.
+# Below this many weights, the products are a small part of a solve, so they are done in float64.
 _FLOAT32_ENTRIES = 2**16
 # A squared norm below this may have underflowed in float32.
 _SMALLEST_SQUARE = 1e-24

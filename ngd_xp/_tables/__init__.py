@@ -7,7 +7,7 @@ from .._backend import Array, Backend, rules
 from .._checks import Pending
 from ._portable import portable_tables
 
-# Rounding in h = sz + b grows with both, and reaches 1e-10 here.
+# Rounding in h = sz + b grows with both, and is about 1e-10 in h here.
 LARGEST = 1e6
 TRAINED_RANGE = LARGEST / 2  # training stays clear of the limit
 
