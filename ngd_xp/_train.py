@@ -211,8 +211,9 @@ def _run_whitened(
         )
     start, first_loss = white.aligned()
     end, losses, settled = run(start if moves else white.net, white.data)
-    losses = backend.cast(xp.concat([first_loss[None, :], losses[1:, :]] if moves else [losses]))
-    losses = backend.cast(losses * white.scale[:, 0, 0] ** 2, net.dtype)
+    if moves:
+        losses = xp.concat([first_loss[None, :], losses[1:, :]])
+    losses = backend.cast(backend.cast(losses) * white.scale[:, 0, 0] ** 2, net.dtype)
     rank = white.inputs.rank + xp.zeros_like(settled, dtype=xp.int64)
     return white.restore(end), losses, settled, rank
 

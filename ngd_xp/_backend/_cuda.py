@@ -60,7 +60,7 @@ class CudaBackend(Backend, ABC):
     def decompose(self, function: Callable[[Array], Any], A: Array) -> Any:
         if A.shape[0] != 1:
             return function(A)
-        result = function(A[0, ...])  # a stack would take the Jacobi method, made for small orders
+        result = function(A[0, ...])  # a stack would take a routine made for small orders
         return [x[None, ...] for x in result] if isinstance(result, tuple) else result[None, ...]
 
     def inner(self, A: Array, B: Array) -> Array:
@@ -81,11 +81,7 @@ class CudaBackend(Backend, ABC):
             gpu, launcher = self.kernels()
             A = self.contiguous(A)
             return A, gpu.factor(launcher, A, block)
-        L = (
-            self.vendor_cholesky(A[0, ...])[None, ...]
-            if A.shape[0] == 1
-            else self.vendor_cholesky(A)
-        )
+        L = self.decompose(self.vendor_cholesky, A)
         # Whatever a failure leaves behind, it has a bad pivot or does not give A's diagonal back.
         pivots = xp.linalg.diagonal(L) > math.sqrt(rules.SMALLEST_PIVOT)
         diagonal = xp.linalg.diagonal(A)

@@ -77,9 +77,8 @@ class Backend:
         dtype = self.xp.float64 if dtype is None else dtype
         return x if x.dtype == dtype else self.xp.astype(x, dtype)
 
-    def zeros(self, shape: tuple[int, ...], dtype: Any = None) -> Array:
-        dtype = self.xp.float64 if dtype is None else dtype
-        return self.xp.zeros(shape, dtype=dtype, device=self.device)
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        return self.xp.zeros(shape, dtype=self.xp.float64, device=self.device)
 
     def eye(self, size: int) -> Array:
         return self.xp.eye(size, dtype=self.xp.float64, device=self.device)
@@ -110,7 +109,7 @@ class Backend:
         return self.xp.vecdot(A, B)
 
     def decompose(self, function: Callable[[Array], Any], A: Array) -> Any:
-        """Apply an eigenvalue or singular value routine to a stack of matrices."""
+        """Apply a library's matrix decomposition to a stack of matrices."""
         return function(A)
 
     def inner(self, A: Array, B: Array) -> Array:

@@ -22,8 +22,8 @@ class Fisher(Operator):
     def _colour(self, V: Array) -> Array:
         backend, structure, core = self._backend, self._structure, self._structure.core
         root = square_root(backend, structure.dense_core(), core.sizes)
-        outside = square_root(backend, core.C, core.across)
-        return structure.apply(V, lambda X: X @ root, outside.mT)
+        outside = square_root(backend, core.C, core.across).mT if structure.copies else None
+        return structure.apply(V, lambda X: X @ root, outside)
 
     def _trace(self) -> Array:
         xp, core = self._backend.xp, self._structure.core

@@ -54,10 +54,9 @@ class Operator(ABC):
     @abstractmethod
     def _dense(self) -> Array: ...
 
-    def _export(self, x: Array, dtype: Any = None) -> Array:
+    def _export(self, x: Array) -> Array:
         """Give a new (B, ...) array the caller's batch axes and dtype."""
-        x = self._backend.cast(x, self.dtype if dtype is None else dtype)
-        return self._layout.unflatten(self._backend, x)
+        return self._layout.unflatten(self._backend, self._backend.cast(x, self.dtype))
 
     def _export_numbers(self, x: Array) -> Array:
         return self._export(x)[()] if not self._layout.batch else self._export(x)

@@ -84,11 +84,13 @@ class Factor:
         backend, xp, L = self.backend, self.backend.xp, self.L
         start = np.random.default_rng(0).standard_normal(L.shape[-1])  # fixed, so results repeat
         low = high = xp.broadcast_to(backend.put(start), (L.shape[0], 1, L.shape[-1]))
+
+        def norm(x: Array) -> Array:
+            return xp.sqrt(backend.vecdot(x, x))
+
         with np.errstate(all="ignore"):
             for _ in range(_POWER_STEPS):
-                low, high = (x / xp.sqrt(backend.vecdot(x, x))[..., None] for x in (low, high))
+                low, high = (x / norm(x)[..., None] for x in (low, high))
                 low = backend.substitute(L, backend.substitute(L, low), True)
                 high = (high @ L) @ L.mT
-            return 1 / xp.sqrt(backend.vecdot(low, low))[:, 0], xp.sqrt(backend.vecdot(high, high))[
-                :, 0
-            ]
+            return 1 / norm(low)[:, 0], norm(high)[:, 0]

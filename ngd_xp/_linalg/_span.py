@@ -92,10 +92,10 @@ def span_of(backend: Backend, rows: Array, decide: Callable[..., list[bool]]) ->
         suits_float32, suits_float64 = decide(
             span.norms, loss <= _LOSS_FLOAT32, loss <= _LOSS_FLOAT64
         )
+        if suits_float32 if single else suits_float64:
+            return span
         if suits_float64:
-            return (
-                _from_gram(backend, backend.cast(rows))[0] if single and not suits_float32 else span
-            )
+            return _from_gram(backend, backend.cast(rows))[0]
         Q, R = xp.linalg.qr(backend.cast(rows).mT)
         identity = xp.broadcast_to(backend.eye(m), (batch, m, m))
         return Span(*normalise(backend, R.mT), Basis(backend, Q.mT, identity))
