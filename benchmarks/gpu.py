@@ -27,7 +27,7 @@ def dense_matrices(xp, net, step=5_000):
     return dense
 
 
-def report(xp, synchronize, inputs=10_000_000, networks=100_000):
+def report(xp, synchronize, inputs=10_000_000, networks=100_000, wide=(100_000, 1_024)):
     def milliseconds(call):
         def finished():
             call()
@@ -43,6 +43,7 @@ def report(xp, synchronize, inputs=10_000_000, networks=100_000):
 
     print(f"{'':48}{'ms':>10}{'H100 target':>12}{'residual':>10}")
     row(f"n = {inputs:,}, m = 32", *problem(xp, (), inputs, 32), 15)
+    row(f"n = {wide[0]:,}, m = {wide[1]:,}", *problem(xp, (), *wide), 200)
     net, g = problem(xp, (networks,), 32, 4)
     row(f"{networks:,} networks of n = 32, m = 4", net, g, 50)
     dense = dense_matrices(xp, net)

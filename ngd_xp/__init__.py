@@ -2,7 +2,7 @@
 
 from . import optim, paper
 from ._activations import Activation
-from ._errors import DivergenceError, IllConditionedWarning, SingularFisherError
+from ._errors import ConvergenceError, DivergenceError, IllConditionedWarning, SingularFisherError
 from ._fisher import Fisher, FisherInverse, cramer_rao_bound, fisher
 from ._network import Perceptron
 from ._train import TrainResult, train
@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Activation",
+    "ConvergenceError",
     "DivergenceError",
     "Fisher",
     "FisherInverse",

@@ -167,10 +167,14 @@ def as_generator(rng: Any) -> np.random.Generator:
         ) from None
 
 
+def fits(shape: tuple[int, ...]) -> bool:
+    return math.prod(shape) <= MAX_ENTRIES
+
+
 def check_size(what: str, shape: tuple[int, ...], remedy: str) -> None:
     """Refuse a dense float64 array past the limit, before anything is allocated."""
-    entries = math.prod(shape)
-    if entries > MAX_ENTRIES:
+    if not fits(shape):
+        entries = math.prod(shape)
         raise TooLargeError(
             f"{what} would have shape {shape} and take {entries * 8 / 2**30:,.1f} GiB; the limit "
             f"is {MAX_ENTRIES:,} entries ({MAX_ENTRIES * 8 / 2**30:g} GiB). {remedy}"

@@ -12,6 +12,10 @@ class SingularFisherError(np.linalg.LinAlgError):
     """The Fisher matrix, with any damping added, is singular to working precision."""
 
 
+class ConvergenceError(np.linalg.LinAlgError):
+    """Conjugate gradients did not reach the tolerance. The message gives the residual."""
+
+
 class IllConditionedWarning(RuntimeWarning):
     """The Fisher matrix is so badly conditioned that a result may have few correct digits."""
 

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from ._backend import Array, on_device
 from ._checks import Pending, as_number
-from ._fisher import FisherInverse
+from ._fisher._method import Method
+from ._fisher._solver import Solver
 from ._fisher._structure import Structure
 from ._network import Perceptron
 from ._tables import TRAINED_RANGE
@@ -25,6 +26,7 @@ __all__ = ["DampedNaturalGradient", "GradientDescent", "Optimizer"]
 Objective = Callable[[Perceptron], tuple[Array, Array]]
 
 _LEAST_DAMPING, _MOST_DAMPING = 1e-12, 1e30
+_METHOD = Method(tol=1e-6, max_steps=200)  # the loss judges each step, so it need not be exact
 
 
 @runtime_checkable
@@ -127,8 +129,8 @@ class DampedNaturalGradient:
         damping, growth, _, loss, gradient, structure = state
         structure = structure or Structure.of(net, backend.zeros((layout.p,)) + 1, Pending(backend))
 
-        # A bad factor needs no verdict here: it gives a finite step, which the loss then judges.
-        step = backend.cast(FisherInverse(structure, damping)._times(gradient[:, None, :])[:, 0, :])
+        solver = Solver(structure, damping, _METHOD, vectors=1, pending=None)
+        step = backend.cast(solver.solve(gradient[:, None, :])[:, 0, :])
         theta = layout.join(backend, net._parts)
         trial_theta = theta - backend.cast(step, theta.dtype)
         trial = net._with_flat(trial_theta)

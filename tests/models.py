@@ -4,6 +4,7 @@ import numpy as np
 from scipy.special import expit
 
 import ngd_xp as ngd
+from tests.reference import definition
 
 CUSTOM = {
     "elu": (
@@ -50,3 +51,34 @@ def assert_close(actual, expected, tolerance=1e-10):
     expected = np.asarray(expected)
     assert actual.shape == expected.shape
     assert np.abs(actual - expected).max(initial=0) <= tolerance * np.abs(expected).max(initial=0)
+
+
+# name: (parts, keywords of Perceptron, noise_std)
+MODELS = {
+    "paper": (draw(6, 3), {}, 0.5),
+    "committee": (draw(5, 2, "W"), {}, 1.0),
+    "one unit": (draw(3, 1), {"activation": "bipolar"}, 2.0),
+    "square": (draw(3, 3, "Wabc"), {"activation": "erf"}, 1.0),
+    "wide": (draw(2, 3), {"activation": "logistic"}, 0.1),
+    "outputs": (draw(5, 3, "Wabc", p=2), {"activation": "gelu"}, [0.5, 2.0]),
+    "frozen a": (draw(4, 3, "Wabc", p=3), {"activation": "relu", "frozen": ("a",)}, 0.7),
+    "frozen b": (draw(4, 2, "Wabc", p=1), {"activation": "softplus", "frozen": ("b",)}, 1.0),
+    "frozen W": (draw(5, 3, "Wabc", p=2), {"frozen": ("W",)}, 1.0),
+    "batch": (draw(4, 2, "Wabc", p=2, batch=(2, 2)), {}, [1.0, 3.0]),
+    "large core": (draw(9, 7, batch=(2,)), {}, 1.0),
+    "dependent": ({"W": np.array([[1, 0, 1], [0, 1, 1], [0, 0, 0], [0, 0, 0.0]])}, {}, 1.0),
+}
+
+
+def reference(name):
+    parts, options, noise_std = MODELS[name]
+    batch = parts["W"].shape[:-2]
+    dense = [
+        definition.fisher(**member(parts, index), **options, noise_std=noise_std)
+        for index in np.ndindex(batch)
+    ]
+    return np.reshape(dense, (*batch, *dense[0].shape))
+
+
+def dampings(batch):
+    return np.linspace(0.01, 0.02, int(np.prod(batch))).reshape(batch)

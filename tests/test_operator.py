@@ -8,38 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse.linalg import cg
 
 import ngd_xp as ngd
-from tests.models import assert_close, build, draw, member
+from tests.models import MODELS, assert_close, build, dampings, draw, reference
 from tests.reference import definition
-
-# name: (parts, keywords of Perceptron, noise_std)
-MODELS = {
-    "paper": (draw(6, 3), {}, 0.5),
-    "committee": (draw(5, 2, "W"), {}, 1.0),
-    "one unit": (draw(3, 1), {"activation": "bipolar"}, 2.0),
-    "square": (draw(3, 3, "Wabc"), {"activation": "erf"}, 1.0),
-    "wide": (draw(2, 3), {"activation": "logistic"}, 0.1),
-    "outputs": (draw(5, 3, "Wabc", p=2), {"activation": "gelu"}, [0.5, 2.0]),
-    "frozen a": (draw(4, 3, "Wabc", p=3), {"activation": "relu", "frozen": ("a",)}, 0.7),
-    "frozen b": (draw(4, 2, "Wabc", p=1), {"activation": "softplus", "frozen": ("b",)}, 1.0),
-    "frozen W": (draw(5, 3, "Wabc", p=2), {"frozen": ("W",)}, 1.0),
-    "batch": (draw(4, 2, "Wabc", p=2, batch=(2, 2)), {}, [1.0, 3.0]),
-    "large core": (draw(9, 7, batch=(2,)), {}, 1.0),
-    "dependent": ({"W": np.array([[1, 0, 1], [0, 1, 1], [0, 0, 0], [0, 0, 0.0]])}, {}, 1.0),
-}
-
-
-def reference(name):
-    parts, options, noise_std = MODELS[name]
-    batch = parts["W"].shape[:-2]
-    dense = [
-        definition.fisher(**member(parts, index), **options, noise_std=noise_std)
-        for index in np.ndindex(batch)
-    ]
-    return np.reshape(dense, (*batch, *dense[0].shape))
-
-
-def dampings(batch):
-    return np.linspace(0.01, 0.02, int(np.prod(batch))).reshape(batch)
 
 
 @pytest.fixture(params=itertools.product(MODELS, ["matrix", "inverse"]), ids=" ".join)
@@ -243,8 +213,9 @@ def test_dense_results_past_the_limit_are_refused():
         with pytest.raises(MemoryError, match=r"GiB; the limit.*G @ v"):
             call()
     wide = ngd.fisher(ngd.Perceptron.random(400, 200, rng=0))
-    for call in (wide.inverse, wide.eigvalsh, wide.logdet, lambda: wide.sample(1)):
-        with pytest.raises(ValueError, match=r"\(40400, 40400\).*12\.2 GiB.*to_scipy"):
+    calls = (lambda: wide.inverse(method="schur"), lambda: wide.sample(1))
+    for call in (*calls, wide.eigvalsh, wide.logdet):
+        with pytest.raises(ValueError, match=r'\(40400, 40400\).*12\.2 GiB.*"cg"'):
             call()
     first = np.eye(wide.shape[0], 1)[:, 0]
     assert_close((wide @ first)[400:800], wide.block(1, 0)[:, 0])

@@ -17,10 +17,11 @@ TANH, BIPOLAR, LOGISTIC, ERF, RELU, SOFTPLUS, GELU = range(7)
 T00, T10, T11, T20, T21, TSS, TSD, TDD = range(8)
 TABLES = 8
 
-# What is kept of one unit, with f = φ(sz + b), g = φ′(sz + b) and z ~ N(0, 1): nine means,
-# whether it needs the far window, and the share of g's norm that its series leaves out.
-F, G, GZ, FF, GF, GFZ, GG, GGZ, GGZZ, FAR, TAIL = range(11)
-MOMENTS = 11
+# What is kept of one unit, with f = φ(sz + b), g = φ′(sz + b) and z ~ N(0, 1): seven means, g's
+# first four normalised Hermite coefficients, whether it needs the far window, and the share of g's
+# norm that its series leaves out.
+F, FF, GF, GFZ, GG, GGZ, GGZZ, G, GZ, G2, G3, FAR, TAIL = range(13)
+MOMENTS = 13
 
 # Every integral is a sum over panels of this Gauss-Legendre rule, given on [0, 1].
 ORDER = 16
@@ -61,7 +62,7 @@ def terms_needed(rho: float) -> int:
     rate = -math.log(max(abs(rho), 1e-30))
     if rate * MAX_TERMS <= DECAY:
         return MAX_TERMS + 1
-    return int(DECAY / rate) + 1
+    return max(int(DECAY / rate) + 1, 2)  # with its two spare coefficients, enough for G3
 
 
 def series_converges(rho: Real, tail_i: Real, tail_j: Real) -> Real:

@@ -21,7 +21,6 @@ from .rules import (
     GG,
     GGZ,
     GGZZ,
-    GZ,
     MAX_TERMS,
     NODES,
     ORDER,
@@ -128,8 +127,9 @@ def _integrate_unit(
         if used == work.shape[1] or start >= reach:
             _add_hermite(work, used, count, coefficients)
             used = 0
-    moments[F], moments[G], moments[GZ] = mean, coefficients[0], coefficients[1]
-    moments[FF], moments[GF], moments[GFZ] = ff, gf, gfz
+    moments[F], moments[FF], moments[GF], moments[GFZ] = mean, ff, gf, gfz
+    for k in range(FAR - G):
+        moments[G + k] = coefficients[k]
     moments[GG], moments[GGZ], moments[GGZZ] = gg, ggz, ggzz
     moments[FAR] = 1.0 if far else 0.0
 

@@ -22,6 +22,9 @@ _WIDENED_TERMS = 2**20
 class CudaBackend(Backend, ABC):
     """Everything but the calls into an array library, so that it also runs on a simulator."""
 
+    steps_a_read = 2
+    costs = (1.5e-5, 1e-11, 5e-14)
+
     @abstractmethod
     def kernels(self) -> tuple[ModuleType, Any]:
         """The CUDA drivers, and a launcher for the current stream."""

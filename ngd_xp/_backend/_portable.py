@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import array_api_compat as compat
 import numpy as np
@@ -46,6 +46,10 @@ class Backend:
 
     xp: Any
     device: Any
+
+    steps_a_read: ClassVar[int] = 1  # how often an iteration asks whether it has finished
+    # Seconds for an array call, an entry of a pass and a flop, fitted to `benchmarks.crossover`.
+    costs: ClassVar[tuple[float, float, float]] = (1.5e-6, 1e-9, 2e-11)
 
     def __str__(self) -> str:
         return f"{self.xp.__name__.removeprefix('array_api_compat.')} on {self.device}"

@@ -1,6 +1,5 @@
-"""Judge a factorisation, and say why a singular matrix is singular."""
+"""Judge a matrix by its condition, and say why a singular matrix is singular."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 
@@ -21,58 +20,76 @@ _FLOAT32_SCALE = 1e12  # its square, over SINGULAR, still fits
 _SAME, _CLOSE = 1e-14, 0.2
 _MOST_CAUSES = 4
 
+Range = tuple[Array, Array]  # a least and a greatest eigenvalue for each network
 
-def check_condition(
-    structure: Structure, factors: list[Factor], damping: Array, pending: Pending
-) -> None:
-    """Raise or warn if the damped matrix, scaled to unit diagonal, is too badly conditioned.
 
-    A sound matrix takes one or two reads, and the first also settles `pending`.
+class Verdict:
+    """Raises or warns if the damped matrix, scaled to unit diagonal, is too badly conditioned.
+
+    It is given the range of the core's eigenvalues, and takes C's from `outside`. A sound matrix
+    takes one or two reads, and the first also settles `pending`.
     """
-    backend, xp = structure.core.backend, structure.core.backend.xp
-    single = structure.basis is not None and structure.basis.frame.dtype == xp.float32
-    doubtful = DOUBTFUL_FLOAT32 if single else DOUBTFUL
-    if single:
-        pending.require(
-            factors[-1].scale < _FLOAT32_SCALE,
-            lambda: (
-                "The inverse would overflow float32, as a unit is nearly dead or its a is tiny. "
-                "Pass damping=, or use float64."
-            ),
+
+    def __init__(
+        self, structure: Structure, damping: Array, outside: Factor | None, pending: Pending
+    ) -> None:
+        self._structure, self._damping, self._outside = structure, damping, outside
+        self._pending, self._xp, self._warned = pending, pending.backend.xp, False
+        basis = structure.basis
+        self._single = basis is not None and basis.frame.dtype == self._xp.float32
+        self._doubtful = DOUBTFUL_FLOAT32 if self._single else DOUBTFUL
+        if self._single and outside is not None:
+            pending.require(outside.scale < _FLOAT32_SCALE, _overflows_float32)
+
+    def _ratio(self, core: Range, outside: Range | None, positive: Array) -> Array:
+        xp, (low, high) = self._xp, core
+        if outside is not None and self._outside is not None:
+            low = xp.minimum(low, outside[0]) * self._pending.backend.cast(self._outside.positive)
+            high = xp.maximum(high, outside[1])
+        with np.errstate(all="ignore"):
+            ratio = low / high
+        valid = ratio > 0 if positive is None else positive & (ratio > 0)
+        return xp.where(valid, ratio, xp.zeros_like(ratio))
+
+    def proves_sound(self, bounds: Range, positive: Array = None) -> bool:
+        """Whether the damping alone settles it, which saves the estimate."""
+        outside = self._outside.bounds(self._damping) if self._outside else None
+        return self._pending.settle(self._ratio(bounds, outside, positive) >= self._doubtful)[0]
+
+    def give(self, extremes: Range, positive: Array = None, *, warn: bool = True) -> None:
+        structure, backend, xp = self._structure, self._pending.backend, self._xp
+        rcond = self._ratio(extremes, self._outside.extremes() if self._outside else None, positive)
+        worst = float(backend.read(xp.min(rcond)))
+        singular = worst < SINGULAR
+        if worst >= self._doubtful or (not singular and (self._warned or not warn)):
+            return
+
+        faulty = backend.cast(rcond < (SINGULAR if singular else self._doubtful))
+        index = int(backend.read(xp.argmax(faulty) if singular else xp.argmin(rcond)))
+        more = int(backend.read(xp.sum(faulty))) - 1
+        others = f" (and {more} more in the batch)" if more else ""
+        subject = f"The Fisher matrix{structure.core.layout.locate(index)}{others}"
+        causes = "; ".join(itertools.islice(_causes(structure, index), _MOST_CAUSES))
+        estimate, used = (float(backend.read(x[index])) for x in (rcond, self._damping))
+        remedy = f"Raise damping= from {used:g}" if used else "Pass damping= to solve or inverse"
+        if singular:
+            size = f"about {estimate:.0e}" if estimate else "at rounding level"
+            raise SingularFisherError(
+                f"{subject} is singular (reciprocal condition {size}): {causes}. "
+                f"{remedy}, or change the network."
+            )
+        warn_ill_conditioned(
+            f"{subject} is ill-conditioned (reciprocal condition about {estimate:.0e}), so results "
+            f"may have few correct digits: {causes}. "
+            f"{remedy}{', or use float64' if self._single else ''}."
         )
+        self._warned = True
 
-    def reciprocal_condition(ranges: list[tuple[Array, Array]]) -> Array:
-        lows, highs = zip(*ranges, strict=True)
-        ratio = functools.reduce(xp.minimum, lows) / functools.reduce(xp.maximum, highs)
-        valid = functools.reduce(xp.logical_and, [factor.positive for factor in factors])
-        return xp.where(valid & (ratio > 0), ratio, xp.zeros_like(ratio))
 
-    # Damping alone usually proves the matrix sound, which saves the estimate.
-    if pending.settle(reciprocal_condition([f.bounds(damping) for f in factors]) >= doubtful)[0]:
-        return
-    rcond = reciprocal_condition([factor.extremes() for factor in factors])
-    worst = float(backend.read(xp.min(rcond)))
-    if worst >= doubtful:
-        return
-
-    singular = worst < SINGULAR
-    faulty = backend.cast(rcond < (SINGULAR if singular else doubtful))
-    index = int(backend.read(xp.argmax(faulty) if singular else xp.argmin(rcond)))
-    more = int(backend.read(xp.sum(faulty))) - 1
-    others = f" (and {more} more in the batch)" if more else ""
-    subject = f"The Fisher matrix{structure.core.layout.locate(index)}{others}"
-    causes = "; ".join(itertools.islice(_causes(structure, index), _MOST_CAUSES))
-    estimate, used = (float(backend.read(x[index])) for x in (rcond, damping))
-    remedy = f"Raise damping= from {used:g}" if used else "Pass damping= to solve or inverse"
-    if singular:
-        size = f"about {estimate:.0e}" if estimate else "at rounding level"
-        raise SingularFisherError(
-            f"{subject} is singular (reciprocal condition {size}): {causes}. "
-            f"{remedy}, or change the network."
-        )
-    warn_ill_conditioned(
-        f"{subject} is ill-conditioned (reciprocal condition about {estimate:.0e}), so results "
-        f"may have few correct digits: {causes}. {remedy}{', or use float64' if single else ''}."
+def _overflows_float32() -> str:
+    return (
+        "The inverse would overflow float32, as a unit is nearly dead or its a is tiny. "
+        "Pass damping=, or use float64."
     )
 
 

@@ -37,6 +37,11 @@ class Entries:
         self.C = self.K * self.table(rules.T11)  # acts on each direction that no unit sees
         self.across = backend.xp.linalg.diagonal(self.C)
 
+    def along(self, U: Array) -> "Entries":
+        """The entries in other coordinates, in which the directions are `U`."""
+        layout = self.layout.with_inputs(U.shape[-1])
+        return Entries(self.backend, layout, self.tables, self.s, U, self.a, self.precision)
+
     def table(self, which: int) -> Array:
         return self.tables.pairs[:, which, ...]
 
@@ -56,6 +61,12 @@ class Entries:
         blocks += self.C[:, rows, columns, None, None] * self.backend.eye(self.layout.n)
         return xp.permute_dims(blocks, (0, 1, 3, 2, 4))
 
+    def _mean_along(self, own: Array, other: Array, rows: slice) -> Array:
+        """own[i, j]·uᵢ + other[i, j]·uⱼ, indexed by i, coordinate and j."""
+        mean = own[:, rows, None, :] * self.U[:, rows, :, None]
+        mean += other[:, rows, None, :] * self.U.mT[:, None, ...]
+        return mean
+
     def _weights_by(self, part: str, rows: slice) -> Array:
         """Indexed by unit i, coordinate, and then the part's own axes."""
         weighted = self.weighted[:, rows, None, :]
@@ -66,8 +77,7 @@ class Entries:
         else:
             own = self.K * self.table(rules.T21)
             other = own.mT
-        mean = own[:, rows, None, :] * self.U[:, rows, :, None]
-        mean += other[:, rows, None, :] * self.U.mT[:, None, ...]
+        mean = self._mean_along(own, other, rows)
         return mean[..., None] * weighted[..., None, :] if part == "a" else mean
 
     def _without_weights(self, parts: str) -> Array:
@@ -140,33 +150,45 @@ class Entries:
             [self._times(V[:, some, :]) for some in slabs(k, step)], axis=1
         )
 
+    @functools.cached_property
+    def _gains(self) -> tuple[Array, ...]:
+        """The m×m arrays that every product multiplies by, each with an axis for the vectors."""
+        ss, sd, dd, t21 = (
+            self.K * self.table(which) for which in (rules.TSS, rules.TSD, rules.TDD, rules.T21)
+        )
+        t11 = self.table(rules.T11)
+        gains = (ss + sd, sd + dd, ss - sd, sd - dd, t21, t11 * self.s[:, None, :])
+        return tuple(x[:, None, ...] for x in (*gains, t11 * self.s[:, :, None]))
+
     def _times(self, V: Array) -> Array:
-        backend, xp, layout = self.backend, self.backend.xp, self.layout
+        backend, layout = self.backend, self.layout
         given = layout.split(backend, V)
         X, da, db, dc = (
             given[part] if part in given else backend.zeros((*V.shape[:2], *layout.shapes[part]))
             for part in Parts._fields
         )
-        U, K, C, weighted = (x[:, None, ...] for x in (self.U, self.K, self.C, self.weighted))
-        t00, t10, t11, t20, t21, ss, sd, dd = xp.unstack(self.tables.pairs[:, None, ...], axis=2)
-        f, g, gz = (self.moment(which)[:, None, :] for which in (rules.F, rules.G, rules.GZ))
-        s = self.s[:, None, None, :]
+        U, C, weighted = (x[:, None, ...] for x in (self.U, self.C, self.weighted))
+        t00, t10, t20 = (self.table(x)[:, None, ...] for x in (rules.T00, rules.T10, rules.T20))
+        f, g, gz = (self.moment(x)[:, None, :, None] for x in (rules.F, rules.G, rules.GZ))
+        own_plus, own_minus, other_plus, other_minus, t21, t11_sj, t11_si = self._gains
+        dot, db, dc = backend.vecdot, db[..., None], dc[..., None, :]
 
         # In the m×m arrays, [i, j] is the share of the direction's unit j in the result's unit i.
         cross = U @ X.mT
-        own = xp.linalg.diagonal(cross)
-        plus, minus = cross + own[..., None, :], cross - own[..., None, :]
-        on_plus, on_minus = K * (ss * plus + sd * minus), K * (sd * plus + dd * minus)
-        by_a, by_b = weighted @ da.mT, K * db[..., None, :]
-        by_c = xp.sum(weighted * dc[..., None, :], axis=-1)
-        on_ui = xp.sum(on_plus + on_minus + by_a * t20 + by_b * t21, axis=-1) + by_c * gz
-        on_uj = on_plus - on_minus + by_a * t11 * s + by_b * t21.mT
-        weights = C @ X + on_uj @ U + on_ui[..., None] * U
+        own = dot(U, X)[..., None]
+        plus, minus = cross + own.mT, cross - own.mT
+        on_uj = other_plus * plus
+        on_uj += other_minus * minus
+        on_uj += (weighted @ da.mT) * t11_sj
+        on_uj += (t21 * db).mT
+        on_ui = dot(own_plus, plus) + dot(own_minus, minus) + dot(weighted, t20 @ da + gz * dc)
+        weights = C @ X
+        weights += on_uj @ U
+        weights += (on_ui[..., None] + t21 @ db) * U
 
-        to_a = t20.mT * own[..., None, :] + t11 * s.mT * cross + t10.mT * db[..., None, :]
-        outputs = to_a @ weighted + (t00 @ da + f[..., None] * dc[..., None, :]) * self.precision
-        to_b = K * (t21 * cross + t21.mT * own[..., None, :]) + by_b * t11 + by_a * t10
-        thresholds = xp.sum(to_b, axis=-1) + by_c * g
-        to_c = (gz * own + g * db)[..., None] * weighted + f[..., None] * da * self.precision
-        bias = xp.sum(to_c, axis=-2) + dc * self.precision
-        return layout.join(backend, Parts(weights, outputs, thresholds, bias))
+        outputs = t20.mT @ (own * weighted) + (t11_si * cross) @ weighted + t10.mT @ (db * weighted)
+        outputs += (t00 @ da + f * dc) * self.precision
+        thresholds = dot(t21, cross) + dot(weighted, t10 @ da + g * dc)
+        thresholds += (t21.mT @ own + C @ db)[..., 0]
+        bias = (gz * own + g * db).mT @ weighted + (f.mT @ da + dc) * self.precision
+        return layout.join(backend, Parts(weights, outputs, thresholds, bias[..., 0, :]))

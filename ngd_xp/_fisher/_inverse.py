@@ -3,7 +3,7 @@
 from .._backend import Array
 from .._linalg import Factor
 from ._operator import Index, Operator
-from ._structure import Structure
+from ._solver import Solver
 
 
 class FisherInverse(Operator):
@@ -12,20 +12,20 @@ class FisherInverse(Operator):
     Undamped and divided by the number of examples, it is the covariance of an efficient estimator.
     """
 
-    def __init__(self, structure: Structure, damping: Array) -> None:
-        """Factor, with no verdict on the condition."""
-        super().__init__(structure)
-        backend, core = self._backend, structure.core
-        self._core = Factor.of(backend, structure.dense_core(), core.sizes, damping, core.layout.n)
-        self._factors = [self._core]
-        self._outside = None
-        if structure.copies:
-            self._outside = Factor.of(backend, core.C, core.across, damping, 1)
-            self._factors.append(self._outside)
+    def __init__(self, solver: Solver) -> None:
+        super().__init__(solver.structure)
+        self._solver, self._outside = solver, solver.outside
+
+    @property
+    def _core(self) -> Factor:
+        return self._solver.factor()
+
+    @property
+    def _factors(self) -> list[Factor]:
+        return [self._core] if self._outside is None else [self._core, self._outside]
 
     def _times(self, V: Array) -> Array:
-        outside = None if self._outside is None else self._outside.inverse
-        return self._structure.apply(V, self._core.solve, outside)
+        return self._solver.solve(V)
 
     def _colour(self, V: Array) -> Array:
         outside = None if self._outside is None else self._outside.root

@@ -6,10 +6,13 @@ from .._backend import Array, on_device
 from .._checks import Pending, as_number, as_positive
 from .._linalg import square_root
 from .._network import Perceptron, check_network
-from ._condition import check_condition
 from ._inverse import FisherInverse
+from ._method import Method
 from ._operator import Index, Operator
+from ._solver import Solver
 from ._structure import Structure
+
+_EXPECTED_VECTORS = 32  # an inverse is asked for so that it can be used many times
 
 
 class Fisher(Operator):
@@ -33,7 +36,7 @@ class Fisher(Operator):
         return self._structure.whole().diagonal()
 
     def _logdet(self) -> Array:
-        return -self.inverse()._logdet()
+        return -self.inverse(method="schur")._logdet()
 
     def _eigenvalues(self) -> list[Array]:
         backend, structure = self._backend, self._structure
@@ -53,30 +56,45 @@ class Fisher(Operator):
     def _dense(self) -> Array:
         return self._structure.whole().dense()
 
-    def _inverse(self, damping: Any, method: str, pending: Pending) -> FisherInverse:
-        if not isinstance(method, str) or method not in ("auto", "schur"):
-            raise ValueError(f'method must be "auto" or "schur"; got {method!r}.')
+    def _inverse(
+        self, damping: Any, method: Method, vectors: int, pending: Pending
+    ) -> FisherInverse:
         damping = as_positive("damping", damping, pending, self._layout.batch, "network", zero=True)
-        inverse = FisherInverse(self._structure, damping)
-        check_condition(self._structure, inverse._factors, damping, pending)
-        return inverse
+        return FisherInverse(Solver(self._structure, damping, method, vectors, pending))
 
     @on_device
-    def inverse(self, damping: Any = 0.0, method: str = "auto") -> FisherInverse:
-        """(G + damping·I)⁻¹ as an operator, factored once in O(r³m³) with r = min(n, m).
+    def inverse(
+        self,
+        damping: Any = 0.0,
+        method: str = "auto",
+        *,
+        tol: float | None = None,
+        max_steps: int | None = None,
+    ) -> FisherInverse:
+        """(G + damping·I)⁻¹ as an operator, prepared once. Below, r = min(n, m).
 
         Parameters
         ----------
         damping : float or array, (...)
             λ ≥ 0: a number, or one per network.
-        method : {"auto", "schur"}
-            Both are the direct method, which eliminates one unit at a time.
+        method : {"auto", "schur", "cg"}
+            "schur" factors the core in O(r³m³). "cg" runs preconditioned conjugate gradients on
+            it for each product, in O(m²r) a step after a set-up in O(m³). "auto" takes the one
+            that should be faster, and factors after all if the iteration stalls. Every call but
+            ``@`` and `to_scipy` needs the factors, and makes them on first use.
+        tol : float, optional
+            The relative residual that conjugate gradients must reach. By default they go on to
+            the accuracy of a direct solve.
+        max_steps : int, optional
+            The most steps that they may take. The default is 2,000.
 
         Raises
         ------
         SingularFisherError
             If the reciprocal condition, after scaling to unit diagonal, is below 1e-13. Below
             1e-10 there is an `IllConditionedWarning`.
+        ConvergenceError
+            Here or in a product, if conjugate gradients fall short and nothing can take over.
 
         Examples
         --------
@@ -84,13 +102,22 @@ class Fisher(Operator):
         >>> ngd.fisher(ngd.Perceptron([[0.0], [0.0]])).inverse(damping=1.0).diagonal()
         array([0.5, 0.5])
         """
-        return self._inverse(damping, method, Pending(self._backend))
+        chosen = Method.checked(method, tol, max_steps)
+        return self._inverse(damping, chosen, _EXPECTED_VECTORS, Pending(self._backend))
 
     @on_device
-    def solve(self, v: Any, damping: Any = 0.0, method: str = "auto") -> Array:
-        """``inverse(damping, method) @ v``: the natural gradient, when `v` is a gradient.
+    def solve(
+        self,
+        v: Any,
+        damping: Any = 0.0,
+        method: str = "auto",
+        *,
+        tol: float | None = None,
+        max_steps: int | None = None,
+    ) -> Array:
+        """``inverse(damping, method, ...) @ v``: the natural gradient, when `v` is a gradient.
 
-        `v` is (..., d) or (..., d, k). The cost is O(nm²) a vector, after the factorisation.
+        `v` is (..., d) or (..., d, k). The cost is O(nm²) a vector, beside the work on the core.
 
         Examples
         --------
@@ -103,7 +130,8 @@ class Fisher(Operator):
         """
         pending = Pending(self._backend)
         v = self._check_vectors(v, pending)
-        return self._inverse(damping, method, pending)._product(v)
+        chosen, vectors = Method.checked(method, tol, max_steps), self._count_vectors(v)
+        return self._inverse(damping, chosen, vectors, pending)._product(v)
 
 
 @on_device
@@ -170,5 +198,5 @@ def cramer_rao_bound(net: Perceptron, noise_std: Any = 1.0, n_samples: float = 1
     0.000600
     """
     n_samples = as_number("n_samples", n_samples)
-    inverse = fisher(net, noise_std).inverse()
+    inverse = fisher(net, noise_std).inverse(method="schur")
     return inverse._export_numbers(inverse._trace() / n_samples)

@@ -85,10 +85,13 @@ class Operator(ABC):
             )
         return v
 
+    def _count_vectors(self, v: Array) -> int:
+        return math.prod(v.shape[len(self._layout.batch) + 1 :])
+
     def _product(self, v: Array) -> Array:
         """The product with checked (..., d) or (..., d, k)."""
         xp, layout = self._backend.xp, self._layout
-        k = math.prod(v.shape[len(layout.batch) + 1 :])
+        k = self._count_vectors(v)
         V = xp.reshape(v, (layout.count, layout.d, k)).mT
         if k > 1:  # BLAS needs each vector's entries side by side
             V = self._backend.copy(V, V.dtype)

@@ -57,16 +57,16 @@ class Structure:
         """The entries in the inputs' own coordinates."""
         if self.basis is None:
             return self.core
-        core, backend = self.core, self.core.backend
-        U = normalise(backend, backend.cast(self.net._parts.W))[1]
-        return Entries(backend, self.net._layout, core.tables, core.s, U, core.a, core.precision)
+        backend = self.core.backend
+        return self.core.along(normalise(backend, backend.cast(self.net._parts.W))[1])
 
     def dense_core(self) -> Array:
         layout = self.core.layout
         check_size(
             f"The dense core for m = {layout.m} units",
             (*layout.batch, layout.d, layout.d),
-            "Use fewer units or a smaller batch. G @ v and G.to_scipy() need no dense core.",
+            "Use fewer units or a smaller batch. Products need no dense core, nor do solves with "
+            'method="auto" or "cg".',
         )
         return self.core.dense()
 

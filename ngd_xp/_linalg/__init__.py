@@ -1,6 +1,20 @@
-"""Linear algebra that knows nothing of networks: a basis for a span, and a scaled Cholesky."""
+"""Linear algebra that knows nothing of networks: a basis for a span, and two solvers."""
 
-from ._factor import Factor, square_root
+from ._cg import ConjugateGradients, Outcome
+from ._factor import Factor, square_root, unit_scale
+from ._power import greatest_eigenvalue, probe
 from ._span import Basis, Span, normalise, span_of
 
-__all__ = ["Basis", "Factor", "Span", "normalise", "span_of", "square_root"]
+__all__ = [
+    "Basis",
+    "ConjugateGradients",
+    "Factor",
+    "Outcome",
+    "Span",
+    "greatest_eigenvalue",
+    "normalise",
+    "probe",
+    "span_of",
+    "square_root",
+    "unit_scale",
+]

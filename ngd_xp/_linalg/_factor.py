@@ -6,19 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._backend import Array, Backend
+from ._power import greatest_eigenvalue, probe
 
 # A diagonal entry below this has lost digits to underflow, and counts as zero.
 _VANISHED = 1e-290
-_POWER_STEPS = 4
 
 
-def _scale(backend: Backend, sizes: Array) -> Array:
+def unit_scale(backend: Backend, sizes: Array) -> Array:
+    """What takes a diagonal of `sizes` to 1, from both sides."""
     return (sizes + backend.cast(sizes < _VANISHED)) ** -0.5
 
 
 def square_root(backend: Backend, A: Array, sizes: Array) -> Array:
     """F with FᵀF = A, which may be singular. `sizes` is A's diagonal, or near it."""
-    xp, scale = backend.xp, _scale(backend, sizes)
+    xp, scale = backend.xp, unit_scale(backend, sizes)
     values, vectors = backend.decompose(xp.linalg.eigh, A * scale[:, :, None] * scale[:, None, :])
     return xp.sqrt(backend.at_least(values, 0.0))[:, :, None] * vectors.mT / scale[:, None, :]
 
@@ -33,10 +34,16 @@ class Factor:
     positive: Array  # (B,); where False, L is finite but factors some other matrix
 
     @classmethod
-    def of(cls, backend: Backend, A: Array, sizes: Array, damping: Array, block: int) -> "Factor":
-        """Factor A + λI, `block` columns at a time. `sizes` is A's diagonal, or near it."""
-        scale = _scale(backend, sizes + damping[:, None])
-        scaled = A + damping[:, None, None] * backend.eye(A.shape[-1])
+    def of(
+        cls, backend: Backend, A: Array, sizes: Array, damping: Array, block: int, shift: float = 0
+    ) -> "Factor":
+        """Factor A + λI, `block` columns at a time. `sizes` is A's diagonal, or near it.
+
+        `shift` is added to the scaled diagonal. It is for preconditioners alone.
+        """
+        scale = unit_scale(backend, sizes + damping[:, None])
+        added = damping[:, None] + shift / scale**2 if shift else damping[:, None]
+        scaled = A + added[..., None] * backend.eye(A.shape[-1])
         scaled *= scale[:, :, None]
         scaled *= scale[:, None, :]
         L, positive = backend.cholesky(scaled, block)
@@ -81,16 +88,12 @@ class Factor:
 
     def extremes(self) -> tuple[Array, Array]:
         """Estimates of the scaled matrix's least and greatest eigenvalues, by power iteration."""
-        backend, xp, L = self.backend, self.backend.xp, self.L
-        start = np.random.default_rng(0).standard_normal(L.shape[-1])  # fixed, so results repeat
-        low = high = xp.broadcast_to(backend.put(start), (L.shape[0], 1, L.shape[-1]))
+        backend, L = self.backend, self.L
+        start = probe(backend, *L.shape[:2])
 
-        def norm(x: Array) -> Array:
-            return xp.sqrt(backend.vecdot(x, x))
+        def inverse(x: Array) -> Array:
+            return backend.substitute(L, backend.substitute(L, x), True)
 
         with np.errstate(all="ignore"):
-            for _ in range(_POWER_STEPS):
-                low, high = (x / norm(x)[..., None] for x in (low, high))
-                low = backend.substitute(L, backend.substitute(L, low), True)
-                high = (high @ L) @ L.mT
-            return 1 / norm(low)[:, 0], norm(high)[:, 0]
+            low = 1 / greatest_eigenvalue(backend, inverse, start)
+            return low, greatest_eigenvalue(backend, lambda x: (x @ L) @ L.mT, start)

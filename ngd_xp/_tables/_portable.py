@@ -32,7 +32,7 @@ def _series(backend: Backend, s: Array, rho: Array, mean: Array, g: Array) -> Ar
 
 def _diagonal(backend: Backend, s: Array, moments: Array) -> Array:
     xp = backend.xp
-    ff, gf, gfz, gg, ggz, ggzz = xp.unstack(moments[..., rules.FF : rules.FAR], axis=-1)
+    ff, gf, gfz, gg, ggz, ggzz = xp.unstack(moments[..., rules.FF : rules.G], axis=-1)
     zero = xp.zeros_like(s)
     return xp.stack([ff, gf, gg, gfz - s * gg, ggz / 2, (ggzz - gg) / 4, zero, zero], axis=1)
 

@@ -8,14 +8,14 @@ from ._quadrature import Quadrature
 
 
 def _integrate(quadrature: Quadrature, s: Array, b: Array, count: int) -> Array:
-    """The moments before rules.FAR, followed by `count` Hermite coefficients of g."""
+    """The moments before rules.G, followed by `count` Hermite coefficients of g."""
     xp = quadrature.backend.xp
 
     def integrate(edges: Array, s: Array, b: Array) -> Array:
         z, weights = quadrature.nodes(edges)
         f, g = quadrature.activate(s[:, None] * z + b[:, None])
         wf, wg = weights * f, weights * g
-        terms = [wf, wg, wg * z, wf * f, wg * f, wg * f * z, wg * g, wg * g * z, wg * g * z * z]
+        terms = [wf, wf * f, wg * f, wg * f * z, wg * g, wg * g * z, wg * g * z * z]
         sums = [xp.sum(term, axis=1) for term in terms]
         current, previous = wg, xp.zeros_like(wg)
         for k in range(count):
@@ -52,7 +52,7 @@ def integrate_units(
     if backend.read(xp.any(far)):
         quadrature = Quadrature.covering(activation, backend, s, b, far=True)
         sums = _integrate(quadrature, s, b, terms + 2)
-    coefficients = sums[:, rules.FAR :]
+    coefficients = sums[:, rules.G :]
     full = terms == rules.MAX_TERMS
     tail = _tail(backend, sums[:, rules.GG], coefficients) if full else xp.zeros_like(s)
     extra = xp.stack([backend.cast(far), tail], axis=1)

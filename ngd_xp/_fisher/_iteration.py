@@ -1,0 +1,75 @@
+"""The damped core solved by conjugate gradients, with what a verdict on its condition needs."""
+
+import numpy as np
+
+from .._backend import Array, rules
+from .._linalg import ConjugateGradients, Outcome, greatest_eigenvalue, probe, unit_scale
+from ._condition import SINGULAR
+from ._entries import Entries
+from ._preconditioner import Preconditioner
+
+_TOLERANCE = 1e-13
+# A random vector's share along a null direction is about 1/√d, which is far above this.
+_PROBE_TOLERANCE = 1e-8
+
+
+class Iteration:
+    """It stands in for the core's `Factor`, in O(m²r) a step."""
+
+    def __init__(self, core: Entries, damping: Array) -> None:
+        backend = self.backend = core.backend
+        xp, layout = backend.xp, core.layout
+        self._precondition = Preconditioner(core, damping)
+        self._core, self._damping = self._precondition.core, damping[:, None, None]
+        self.scale = unit_scale(backend, core.sizes + damping[:, None])
+        # No eigenvalue exceeds the sum of the greatest ones of the diagonal blocks.
+        along = xp.linalg.diagonal(core.K) * core.moment(rules.GGZZ)
+        along = along * unit_scale(backend, core.across + damping[:, None]) ** 2
+        self._norm = xp.sum(along, axis=-1) + layout.m * (layout.p + 2) + layout.p
+
+    def _times(self, V: Array) -> Array:
+        product = self._core.times(V)
+        product += self._damping * V
+        return product
+
+    def _run(self, V: Array, tol: float, steps: int, *, strict: bool, flat: float = 0) -> Outcome:
+        solver = ConjugateGradients(
+            self.backend, self._times, self._precondition, self.scale, self._norm
+        )
+        return solver.solve(V, tol, steps, strict=strict, flat=flat)
+
+    def _rotate(self, V: Array, rotation: Array) -> Array:
+        xp, layout, lead = self.backend.xp, self._core.layout, tuple(V.shape[:2])
+        size = layout.sizes["W"]
+        X = xp.reshape(V[..., :size], (*lead, layout.m, layout.n)) @ rotation[:, None, ...]
+        return xp.concat([xp.reshape(X, (*lead, size)), V[..., size:]], axis=-1)
+
+    def solve(self, V: Array, tol: float | None, steps: int) -> Outcome:
+        """With no `tol`, go on to the accuracy of a direct solve."""
+        rotation = self._precondition.rotation
+        V = V if rotation is None else self._rotate(V, rotation)
+        outcome = self._run(V, tol or _TOLERANCE, steps, strict=tol is not None)
+        if rotation is None:
+            return outcome
+        return outcome._replace(x=self._rotate(outcome.x, rotation.mT))
+
+    def bounds(self, damping: Array) -> tuple[Array, Array]:
+        """As `Factor.bounds`."""
+        return damping * self.backend.xp.min(self.scale, axis=-1) ** 2, self._norm
+
+    def explore(self, steps: int) -> tuple[Outcome, tuple[Array, Array]]:
+        """Solve for a random vector, and estimate the scaled matrix's extreme eigenvalues.
+
+        A gradient lies in the range of a singular matrix, so its own solve would hide the fault.
+        The outcome counts as converged also where it has proved the matrix singular.
+        """
+        backend, xp, scale = self.backend, self.backend.xp, self.scale[:, None, :]
+        start = probe(backend, *self.scale.shape)
+        outcome = self._run(start / scale, _PROBE_TOLERANCE, steps, strict=False, flat=SINGULAR / 2)
+        with np.errstate(all="ignore"):
+            x = outcome.x / scale
+            quotient = backend.vecdot(x, self._times(outcome.x) * scale) / backend.vecdot(x, x)
+            low = xp.where(quotient < outcome.least, quotient, outcome.least)[:, 0]
+            high = greatest_eigenvalue(backend, lambda X: self._times(X * scale) * scale, start)
+        decided = outcome.converged | ~(low >= SINGULAR * high)[:, None]
+        return outcome._replace(converged=decided), (low, high)

@@ -1,0 +1,62 @@
+"""The caller's choice of solver, and the costs by which "auto" chooses."""
+
+import math
+from typing import Any, NamedTuple
+
+from .._checks import as_count, as_number, fits
+from ._structure import Structure
+
+_MAX_STEPS = 2000
+
+
+class Method(NamedTuple):
+    name: str = "auto"
+    tol: float | None = None
+    max_steps: int | None = None
+
+    @classmethod
+    def checked(cls, name: Any, tol: Any, max_steps: Any) -> "Method":
+        if not isinstance(name, str) or name not in ("auto", "schur", "cg"):
+            raise ValueError(f'method must be "auto", "schur" or "cg"; got {name!r}.')
+        if tol is not None and (tol := as_number("tol", tol)) >= 1:
+            raise ValueError(f"tol is a relative residual, so it must be below 1; got {tol}.")
+        if max_steps is not None:
+            max_steps = as_count("max_steps", max_steps, least=1)
+        return cls(name, tol, max_steps)
+
+    def can_factor(self, structure: Structure) -> bool:
+        """Whether the direct method may take over from conjugate gradients."""
+        layout = structure.core.layout
+        return self.name == "auto" and fits((layout.count, layout.d, layout.d))
+
+    def steps(self, structure: Structure, vectors: int) -> int:
+        """The most CG steps to give this many right-hand sides. Zero means the direct method."""
+        if self.name == "schur" or structure.core.layout.count == 0:
+            return 0
+        limit = self.max_steps or _MAX_STEPS
+        if not self.can_factor(structure):
+            return limit
+        direct, setup, step = seconds(structure, vectors)
+        # Giving up after the price of a factorisation at most doubles the time.
+        affordable = int((direct - setup) / step)
+        return min(limit, int(direct / step)) if affordable >= _usual_steps(structure) else 0
+
+
+def _usual_steps(structure: Structure) -> float:
+    """A rough fit to the step counts in docs/performance.md."""
+    layout = structure.net._layout
+    return 10 + 130 * math.sqrt(layout.m) / layout.n if "W" in layout.trained else 2
+
+
+def seconds(structure: Structure, vectors: int) -> tuple[float, float, float]:
+    """Estimates for a direct solve, for building the preconditioner, and for one CG step.
+
+    Each counts array calls, entries passed over and flops. `benchmarks.crossover` checks them.
+    """
+    layout, (call, entry, flop) = structure.core.layout, structure.core.backend.costs
+    count, m, r, d = layout.count, layout.m, layout.n, layout.d
+    radial = m * (layout.p + 2)
+    direct = 100 * call + count * d * d * ((12 + vectors / 4) * entry + d * flop / 2)
+    setup = 700 * call + count * (40 * radial**2 * entry + (4 * radial**3 + 80 * m * m * r) * flop)
+    each = (25 * m * m + 50 * m * r + radial**2) * entry + 18 * m * m * r * flop
+    return direct, setup, 250 * call + count * vectors * each

@@ -1,0 +1,206 @@
+"""An approximate inverse of the damped core, built and applied in O(m²r).
+
+It inverts a model of the core that is exact in the radial parameters (each unit's length, a, b and
+c), and exact in every parameter up to Hermite degree 2 in x. docs/mathematics.md derives it.
+"""
+
+import math
+from collections.abc import Iterator
+
+from .._backend import Array, Backend, rules
+from .._checks import check_size
+from .._linalg import Factor
+from ._entries import Entries
+
+_ROOT2, _ROOT3 = math.sqrt(2), math.sqrt(3)
+# Shares of the diagonal, added until a part of the model factors. They cannot change a solution.
+_SHIFTS = (1e-13, 1e-10, 1e-7, 1e-4, 1e-1)
+_SEPARATION_ERROR = 1e-2
+
+
+class _Radial(Entries):
+    """The core restricted to moves of each wᵢ along itself, which is one coordinate a unit."""
+
+    def __init__(self, core: Entries) -> None:
+        backend = core.backend
+        self.rho = core.U @ core.U.mT
+        alive = backend.cast(backend.xp.linalg.diagonal(self.rho) > 0)[..., None]
+        layout = core.layout.with_inputs(1)
+        super().__init__(backend, layout, core.tables, core.s, alive, core.a, core.precision)
+
+    def _weights_by_weights(self, rows: slice, columns: slice) -> Array:
+        rho, ss, dd = self.rho, self.table(rules.TSS), self.table(rules.TDD)
+        along = (self.C * rho + self.K * (ss * (1 + rho) ** 2 - dd * (1 - rho) ** 2)) * self.U.mT
+        # A zero weight vector has no length to change. Its variable stays apart from the rest.
+        return along * self.U + self.C * self.backend.eye(self.layout.m) * (1 - self.U)
+
+    def _mean_along(self, own: Array, other: Array, rows: slice) -> Array:
+        return ((own + other * self.rho) * self.U)[:, :, None, :]
+
+
+def _factor(backend: Backend, A: Array, sizes: Array, damping: Array) -> Factor:
+    for shift in _SHIFTS:
+        factor = Factor.of(backend, A, sizes, damping, 1, shift)
+        if backend.all_true([factor.positive])[0]:
+            break
+    return factor
+
+
+def _separated(backend: Backend, x: Array) -> Iterator[Array]:
+    """Rows ω with Σ ωₖωₗ ≈ 1/(xₖ + xₗ): a pivoted Cholesky factor of that Cauchy matrix.
+
+    The relative error is leftₖ·leftₗ. The caller's subtraction can magnify it by max(x).
+    """
+    xp = backend.xp
+    left, top = xp.ones_like(x), xp.max(x, axis=-1, keepdims=True)
+    for _ in range(x.shape[-1]):
+        errors = left * left
+        worst = xp.max(errors, axis=-1, keepdims=True)
+        if backend.all_true([~(worst * top > _SEPARATION_ERROR)])[0]:
+            return
+        pivot = xp.max(xp.where(errors == worst, x, xp.zeros_like(x)), axis=-1, keepdims=True)
+        left = left / (x + pivot)
+        yield xp.sqrt(2 * pivot) * left
+        left = left * (x - pivot)
+
+
+class Preconditioner:
+    """Call it on rows (B, k, d) of the core's parameters, in the coordinates of `self.core`.
+
+    Those are the given coordinates times `rotation`, which is None if W is frozen.
+    """
+
+    def __init__(self, core: Entries, damping: Array) -> None:
+        backend = self.backend = core.backend
+        layout = core.layout.with_inputs(1)
+        check_size(
+            f"The preconditioner for m = {layout.m} units and p = {layout.p} outputs",
+            (*layout.batch, layout.d, layout.d),
+            "Use fewer units or outputs, or a smaller batch.",
+        )
+        self.core, self.rotation = core, None
+        self._radial = radial = _Radial(core)
+        schur = radial.dense()
+        if "W" in layout.trained:
+            schur += self._eliminate_turns(damping)
+        self._schur = _factor(backend, schur, radial.sizes, damping)
+
+    def _eliminate_turns(self, damping: Array) -> Array:
+        """Set up the moves across each wᵢ. Return what removing them adds to the radial block."""
+        backend, xp, core, rho = self.backend, self.backend.xp, self.core, self._radial.rho
+        a = core.a * xp.sqrt(core.precision)
+        curved = a * core.moment(rules.GZ)[..., None]
+        # Degree 2 is exact for the one mix of outputs that holds most of it.
+        mix = xp.ones_like(a[:, :1, :])
+        if core.layout.p > 1:
+            mix = backend.decompose(xp.linalg.eigh, curved.mT @ curved)[1].mT[:, -1:, :]
+        alpha, beta = a * core.moment(rules.G)[..., None], curved @ mix.mT
+
+        M = _factor(backend, core.C - beta * beta.mT * rho, core.across, damping)
+        P = M.root.mT @ (beta * core.U)
+        squares, self.rotation = backend.decompose(xp.linalg.eigh, P.mT @ P)
+        self.core = core.along(core.U @ self.rotation)
+        x = backend.at_least(squares, 0.0) + 0.5
+        self._w = 1 / (x[:, :, None] + x[:, None, :])
+        self._H = _ROOT2 * (M.root @ (P @ self.rotation))
+        self._alpha, self._inverse = alpha, M.inverse
+
+        constraints, coupling, quadratic = self._reduced_form(x, M.root)
+        sizes = xp.linalg.diagonal(M.inverse)
+        constraints += sizes[..., None] * backend.eye(core.layout.m) * (1 - self._radial.U)
+        self._constraints = _factor(backend, constraints, sizes, xp.zeros_like(damping))
+        self._J = J = self._sources(a, mix)
+        self._coupling = J @ (coupling.mT @ self._constraints.root)
+        return (J @ quadratic) @ J.mT + self._coupling @ self._coupling.mT
+
+    def _sources(self, a: Array, mix: Array) -> Array:
+        """A row for each radial parameter: its τ, (m,), and its y, (p, r)."""
+        backend, xp, core, layout = self.backend, self.backend.xp, self.core, self._radial.layout
+        g0, g1, g2, g3 = (
+            core.moment(which)[..., None] for which in (rules.G, rules.GZ, rules.G2, rules.G3)
+        )
+        s, alive = core.s[..., None], self._radial.U
+        outputs = (backend.eye(layout.p) * xp.sqrt(core.precision))[None, None, ...]
+        # How each part weighs the outputs, and its Hermite coefficients of degrees 1 and 2.
+        parts = {
+            "W": (a[:, :, None, :], (g0 + _ROOT2 * g2) * alive, _ROOT2 * g1 + _ROOT3 * g3),
+            "a": (outputs, s * g0, s * g1 / _ROOT2),
+            "b": (a[:, :, None, :], g1, g2),
+        }
+        strips, width = [], layout.p * core.layout.n
+        for part in layout.trained:
+            lead = (layout.count, layout.sizes[part])
+            if part == "c":
+                strips.append(backend.zeros((*lead, layout.m + width)))
+                continue
+            weights, first, second = parts[part]
+            tau = xp.sum(weights * mix[:, None, ...], axis=-1) * second
+            tau = tau[..., None] * backend.eye(layout.m)[:, None, :]
+            y = (weights * first[..., None])[..., None] * core.U[:, :, None, None, :]
+            strip = [xp.reshape(tau, (*lead, layout.m)), xp.reshape(y, (*lead, width))]
+            strips.append(xp.concat(strip, axis=-1))
+        return xp.concat(strips, axis=-2)
+
+    def _reduced_form(self, x: Array, root: Array) -> tuple[Array, Array, Array]:
+        """The form in (μ, τ, y) once X is gone: minus its μ block, μ by (τ, y), and the rest."""
+        backend, xp = self.backend, self.backend.xp
+        U, H, w, rho = self.core.U, self._H, self._w, self._radial.rho
+        (batch, m, r), p = U.shape, self.core.layout.p
+
+        mu_mu, mu_tau, tau_tau = self._inverse * rho, xp.zeros_like(rho), -rho * rho
+        for omega in _separated(backend, x):
+            Uw, Hw = U * omega[:, None, :], H * omega[:, None, :]
+            uu, hu, hh = Uw @ U.mT, Hw @ U.mT, Hw @ H.mT
+            mu_mu -= (hh * uu + hu * hu.mT) / 2
+            mu_tau -= hu * uu
+            tau_tau += uu * uu
+
+        h, whitened = self._alpha.mT @ H, root.mT @ self._alpha
+
+        def through_w(E: Array) -> Array:
+            spread = xp.reshape(E[:, :, None, :] * h[:, None, ...], (batch, m * p, r))
+            return xp.reshape(spread @ w, (batch, m, p, r))
+
+        Uhw, U4 = through_w(U), U[:, :, None, :]
+        mu_y = (H[:, :, None, :] * Uhw + U4 * through_w(H)) / 2 - (root @ whitened)[..., None] * U4
+        mu_y, tau_y = (xp.reshape(part, (batch, m, p * r)) for part in (mu_y, -U4 * Uhw))
+        same = (h[:, :, None, :] * h[:, None, ...]) @ w[:, None, ...] / 2
+        same -= (whitened.mT @ whitened)[..., None]
+        y_y = same.mT[..., None] * backend.eye(r)[:, None, :]
+        y_y += w[:, None, :, None, :] * h[:, :, None, None, :] * h.mT[:, None, :, :, None] / 2
+        y_y = xp.reshape(y_y, (batch, p * r, p * r))
+        rows = [xp.concat(row, axis=-1) for row in ((tau_tau, tau_y), (tau_y.mT, y_y))]
+        return mu_mu, xp.concat([mu_tau, mu_y], axis=-1), xp.concat(rows, axis=-2)
+
+    def __call__(self, V: Array) -> Array:
+        if self.rotation is None:
+            return self._schur.solve(V)
+        backend, xp, layout = self.backend, self.backend.xp, self.core.layout
+        (batch, k), m, r, p = V.shape[:2], layout.m, layout.n, layout.p
+        U, H, w, alpha, inverse = (
+            x[:, None, ...] for x in (self.core.U, self._H, self._w, self._alpha, self._inverse)
+        )
+        force = xp.reshape(V[..., : m * r], (batch, k, m, r))
+        along = backend.vecdot(force, U)
+        force = force - along[..., None] * U
+
+        # The turns, with the radial parameters held and no constraint.
+        X, sigma = inverse @ force, H.mT @ force
+        sigma = w * (sigma + sigma.mT) / 2
+        seen = U @ sigma
+        y = xp.reshape(alpha.mT @ X - (alpha.mT @ H) @ sigma, (batch, k, p * r))
+        drift = (backend.vecdot(X, U) - backend.vecdot(seen, H)) @ self._constraints.root
+
+        pull = xp.concat([backend.vecdot(seen, U), y], axis=-1) @ self._J.mT
+        pull += drift @ self._coupling.mT
+        t = self._schur.solve(xp.concat([along, V[..., m * r :]], axis=-1) - pull)
+
+        # The turns again, now with the radial parameters' sources and the multipliers.
+        mu = ((drift + t @ self._coupling) @ self._constraints.root.mT)[..., None]
+        sources = t @ self._J
+        tau, y = sources[..., :m, None], xp.reshape(sources[..., m:], (batch, k, p, r))
+        change = (tau * U - mu * H).mT @ U - (H.mT @ alpha) @ y
+        X -= inverse @ (mu * U + alpha @ y)
+        X -= H @ (sigma + w * (change + change.mT) / 2)
+        X += (t[..., :m] - backend.vecdot(X, U))[..., None] * U
+        return xp.concat([xp.reshape(X, (batch, k, m * r)), t[..., m:]], axis=-1)

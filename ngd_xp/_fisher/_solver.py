@@ -1,0 +1,101 @@
+"""Solve with the damped core by the chosen method, and fall back from one to the other."""
+
+from typing import NoReturn
+
+from .._backend import Array
+from .._checks import Pending
+from .._errors import ConvergenceError
+from .._linalg import Factor, Outcome
+from ._condition import Verdict
+from ._iteration import Iteration
+from ._method import Method
+from ._structure import Structure
+
+
+class Solver:
+    """(G + λI)⁻¹ on rows, prepared for about `vectors` of them.
+
+    With `pending`, a singular matrix or an unfinished iteration raises, and `pending` is settled.
+    With None, the result is always some finite step, which the caller must judge.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        damping: Array,
+        method: Method,
+        vectors: int,
+        pending: Pending | None,
+    ) -> None:
+        self.structure, self._damping, self._method = structure, damping, method
+        core = structure.core
+        self.outside = None
+        if structure.copies:
+            self.outside = Factor.of(core.backend, core.C, core.across, damping, 1)
+        self._verdict = (
+            None if pending is None else Verdict(structure, damping, self.outside, pending)
+        )
+        self._factor: Factor | None = None
+        steps = method.steps(structure, vectors)
+        self._iteration = self._start_iteration(steps) if steps else None
+        if self._iteration is None:
+            self.factor()
+
+    def factor(self) -> Factor:
+        """The dense core's factor, which is made on first need."""
+        if self._factor is None:
+            core, verdict = self.structure.core, self._verdict
+            dense = self.structure.dense_core()
+            factor = Factor.of(core.backend, dense, core.sizes, self._damping, core.layout.n)
+            if verdict and not verdict.proves_sound(factor.bounds(self._damping), factor.positive):
+                verdict.give(factor.extremes(), factor.positive)
+            self._factor = factor
+        return self._factor
+
+    def _start_iteration(self, steps: int) -> Iteration | None:
+        iteration, verdict = Iteration(self.structure.core, self._damping), self._verdict
+        if verdict is None or verdict.proves_sound(iteration.bounds(self._damping)):
+            return iteration
+        outcome, extremes = iteration.explore(steps)
+        finished = self._finished(outcome)
+        if not finished and self._method.can_factor(self.structure):
+            return None
+        verdict.give(extremes, warn=finished)
+        if not finished:
+            self._give_up(outcome, " for a test vector, so the matrix may be singular")
+        return iteration
+
+    def _finished(self, outcome: Outcome) -> bool:
+        return self.structure.core.backend.all_true([outcome.converged])[0]
+
+    def _give_up(self, outcome: Outcome, detail: str) -> NoReturn:
+        backend, xp = self.structure.core.backend, self.structure.core.backend.xp
+        failed = backend.cast(~outcome.converged)
+        index = int(backend.read(xp.argmax(xp.max(failed, axis=1))))
+        residual = float(backend.read(xp.max(outcome.residual[index, :] * failed[index, :])))
+        direct = Method().can_factor(self.structure)
+        raise ConvergenceError(
+            f"Conjugate gradients stopped{self.structure.core.layout.locate(index)} after "
+            f"{outcome.steps} step{'' if outcome.steps == 1 else 's'} at a relative residual of "
+            f"{residual:.1e}{detail}. Raise damping=, max_steps= or tol="
+            + (', or pass method="schur".' if direct else ".")
+        )
+
+    def _on_core(self, V: Array) -> Array:
+        method, iteration = self._method, self._iteration
+        steps = method.steps(self.structure, V.shape[1]) if iteration else 0
+        if iteration and steps:
+            outcome = iteration.solve(V, method.tol, steps)
+            if self._finished(outcome):
+                return outcome.x
+            if not method.can_factor(self.structure):
+                if self._verdict is None:
+                    return outcome.x  # every iterate points downhill
+                self._give_up(outcome, f", short of tol={method.tol:g}" if method.tol else "")
+            self._iteration = None
+        return self.factor().solve(V)
+
+    def solve(self, V: Array) -> Array:
+        """For the rows of V, (B, k, d)."""
+        outside = None if self.outside is None else self.outside.inverse
+        return self.structure.apply(V, self._on_core, outside)

@@ -1,0 +1,114 @@
+"""Preconditioned conjugate gradients on stacks of right-hand sides, the rows of (B, k, size)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend import Array, Backend
+
+_ROUNDING = 2.0**-50  # times ‖A‖‖x‖: a residual that a direct solve could also leave
+
+
+class Outcome(NamedTuple):
+    """All but `x` and `steps` are (B, k)."""
+
+    x: Array
+    steps: int
+    residual: Array  # the greater of ‖r‖/‖b‖ and ‖Sr‖/‖Sb‖, recomputed from x
+    converged: Array
+    least: Array  # the least Rayleigh quotient of the scaled matrix that was met
+
+
+@dataclass(frozen=True)
+class ConjugateGradients:
+    """For a matrix A that S = diag(scale) takes to a diagonal near 1, and a norm of SAS (B,).
+
+    A residual r must be small both as r and as Sr, so that no weak parameter is left unsolved.
+    """
+
+    backend: Backend
+    times: Callable[[Array], Array]
+    precondition: Callable[[Array], Array]
+    scale: Array
+    norm: Array
+
+    def solve(
+        self, V: Array, tol: float, max_steps: int, *, strict: bool, flat: float = 0.0
+    ) -> Outcome:
+        """Iterate until the residual is `tol`; unless `strict`, rounding level also suffices.
+
+        A row gives up on meeting a Rayleigh quotient of `flat` or less.
+        """
+        backend, xp, scale = self.backend, self.backend.xp, self.scale[:, None, :]
+
+        def length(X: Array) -> Array:
+            return xp.sqrt(backend.vecdot(X, X))
+
+        with np.errstate(all="ignore"):
+            # Two steps bring each row's largest scaled entry to 1, with no overflow on the way.
+            units = [_largest(backend, V)]
+            V = V / units[0]
+            units.append(_largest(backend, V * scale))
+            V = V / units[1]
+            plain, scaled = (backend.at_least(length(X), 1e-300) for X in (V, V * scale))
+
+            def relative(R: Array) -> Array:
+                return xp.maximum(length(R) / plain, length(R * scale) / scaled)
+
+            X, R, steps = xp.zeros_like(V), V, 0
+            error = relative(R)
+            active, least = error > tol, xp.full_like(error, xp.inf)
+            while True:  # rounding parts the updated residual from the true one, so start again
+                change, taken, least = self._descend(
+                    R, active, least, flat, lambda R: relative(R) > tol, max_steps - steps
+                )
+                X, steps = X + change, steps + taken
+                R = V - self.times(X)
+                previous, error = error, relative(R)
+                converged = error <= tol
+                if not strict:
+                    floor = _ROUNDING * self.norm[:, None] * length(X / scale)
+                    converged |= (length(R * scale) <= floor) & (least > flat)
+                active = ~converged & (error < previous / 2) & (least > flat)
+                if steps >= max_steps or backend.all_true([~active])[0]:
+                    X = X * units[1] * units[0]
+                    return Outcome(X, steps, error, converged, least)
+
+    def _descend(
+        self,
+        R: Array,
+        active: Array,
+        least: Array,
+        flat: float,
+        unfinished: Callable[[Array], Array],
+        max_steps: int,
+    ) -> tuple[Array, int, Array]:
+        """Run from zero on the `active` rows. A finished row stands still, whatever the rest do."""
+        backend, xp = self.backend, self.backend.xp
+        X, P = xp.zeros_like(R), xp.zeros_like(R)
+        zero = xp.zeros_like(least)
+        energy, weights = zero + 1, self.scale[:, None, :] ** -2
+        for step in range(max_steps):
+            if step % backend.steps_a_read == 0 and backend.all_true([~active])[0]:
+                return X, step, least
+            Z = self.precondition(R)
+            previous, energy = energy, backend.vecdot(R, Z)
+            P *= xp.where(active, energy / previous, zero)[..., None]
+            P += Z
+            Q = self.times(P)
+            curvature = backend.vecdot(P, Q)
+            quotient = curvature / backend.vecdot(P * weights, P)
+            least = xp.where(active & (quotient < least), quotient, least)
+            active = active & (quotient > flat) & (energy > 0)
+            distance = xp.where(active, energy / curvature, zero)[..., None]
+            X += distance * P
+            R = R - distance * Q
+            active = active & unfinished(R)
+        return X, max_steps, least
+
+
+def _largest(backend: Backend, V: Array) -> Array:
+    largest = backend.xp.max(backend.xp.abs(V), axis=-1, keepdims=True)
+    return largest + backend.cast(largest == 0)

@@ -1,0 +1,24 @@
+"""Power iteration, for estimates of a condition number."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .._backend import Array, Backend
+
+_STEPS = 4
+
+
+def probe(backend: Backend, batch: int, size: int) -> Array:
+    """A random row for each matrix, (B, 1, size). It is always the same, so that results repeat."""
+    row = backend.put(np.random.default_rng(0).standard_normal(size))
+    return backend.xp.broadcast_to(row, (batch, 1, size))
+
+
+def greatest_eigenvalue(backend: Backend, times: Callable[[Array], Array], x: Array) -> Array:
+    """An estimate from below, (B,), for a positive definite map of rows."""
+    length = backend.xp.sqrt(backend.vecdot(x, x))
+    for _ in range(_STEPS):
+        x = times(x / length[..., None])
+        length = backend.xp.sqrt(backend.vecdot(x, x))
+    return length[:, 0]
