@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._backend import NUMPY, Array, Backend, backend_of
+from ._backend import NUMPY, Array, Backend, backend_of, sharded, shards
 from ._errors import TooLargeError
 
 MAX_ENTRIES = 2**28  # of any dense matrix, over the whole batch: 2 GiB in float64
@@ -71,12 +71,18 @@ def shared_backend(**values: Any) -> tuple[Backend, Any]:
 
 
 def as_floats(
-    name: str, value: Any, backend: Backend, dtype: Any, pending: Pending | None = None
+    name: str,
+    value: Any,
+    backend: Backend,
+    dtype: Any,
+    pending: Pending | None = None,
+    *,
+    lazy: bool = False,
 ) -> Array:
     """`value` as a finite float32 or float64 array of `backend`. It may share memory with `value`.
 
     An array keeps its floating dtype. Numbers and lists take `dtype`. The check that it is finite
-    is left in `pending`, if that is given.
+    is left in `pending`, if that is given. A Dask array is computed, unless it may stay `lazy`.
     """
     home, xp = backend_of(value), backend.xp
     if home is None:
@@ -84,9 +90,14 @@ def as_floats(
             array = backend.put(_host_array(name, value), dtype)
     elif home != backend:
         raise TypeError(
-            f"{name} is an array of {home}, but the network's arrays are of {backend}. "
+            f"{name} is an array of {'dask' if sharded(value) else home}, but the network's arrays "
+            f"are of {backend}. "
             "Move one of them; nothing is copied between libraries or devices implicitly."
         )
+    elif sharded(value):
+        shards().check(name, value)
+        array = value.astype(_host_array(name, np.empty(0, value.dtype)).dtype)
+        array = array if lazy else backend.gather(array)
     elif home is NUMPY:
         array = _host_array(name, value)
     elif xp.isdtype(value.dtype, ("bool", "integral")):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._backend import Array, on_device
+from ._backend import Array, on_device, sharded
 from ._checks import as_count, as_number
 from ._errors import DivergenceError
 from ._network import Data, Perceptron, check_network
@@ -130,7 +130,8 @@ def train(
     net : Perceptron
         The start. Its frozen parts stay as they are.
     x, z : array
-        Inputs and targets, shaped as for `Perceptron.gradient`.
+        Inputs and targets, shaped as for `Perceptron.gradient`. They may be Dask arrays, chunked
+        along their rows.
     optimizer : optional
         One from `ngd_xp.optim`. The default is ``DampedNaturalGradient()``, which needs no rate.
     loss : {"squared"}
@@ -163,6 +164,11 @@ def train(
     True True
     """
     check_network(net)
+    if sharded(net._parts.W):
+        raise TypeError(
+            "train takes Dask arrays for x and z, but needs W in memory. Build the network from "
+            "W.compute(), or step it yourself with net.gradient and fisher(net).solve."
+        )
     backend, xp, layout = net._backend, net._backend.xp, net._layout
     epochs, tol = as_count("epochs", epochs), as_number("tol", tol, zero=True)
     data = Data.checked(x, z, layout, backend, net.dtype)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ._backend import Array, Backend
-from ._network import Data, Parts, Perceptron
+from ._network import Data, Parts, Perceptron, predict
 
 # Whitening gives a direction weights of 1/spread, which magnify the rounding of the raw inputs.
 # A direction is used only if its spread is this many times that rounding.
@@ -15,12 +15,20 @@ _GRAM_RANGE = 1e-8
 _OVERSHOOT = 4.0
 
 
+def _average(backend: Backend, x: Array) -> Array:
+    return backend.gather(backend.xp.mean(x, axis=1, keepdims=True))
+
+
+def _energy(backend: Backend, x: Array) -> Array:
+    return backend.gather(backend.xp.sum(x * x, axis=(1, 2)))
+
+
 def _column_sizes(backend: Backend, x: Array) -> Array:
     """Root mean squares, (B, 1, n), with no overflow."""
     xp = backend.xp
-    peak = xp.max(xp.abs(x), axis=1, keepdims=True)
+    peak = backend.gather(xp.max(xp.abs(x), axis=1, keepdims=True))
     peak = xp.where(peak > 0, peak, xp.ones_like(peak))
-    return peak * xp.sqrt(xp.mean((x / peak) ** 2, axis=1, keepdims=True))
+    return peak * xp.sqrt(_average(backend, (x / peak) ** 2))
 
 
 def _size(backend: Backend, x: Array) -> Array:
@@ -30,17 +38,19 @@ def _size(backend: Backend, x: Array) -> Array:
 
 def _mean(backend: Backend, x: Array, wanted: bool) -> Array:
     """Column means, or zeros. Measured from the first row, a constant column's is exact."""
-    xp, first = backend.xp, x[:, :1, :]
-    return first + xp.mean(x - first, axis=1, keepdims=True) if wanted else xp.zeros_like(first)
+    first = backend.gather(x[:, :1, :])
+    return first + _average(backend, x - first) if wanted else backend.xp.zeros_like(first)
 
 
 def _principal_axes(backend: Backend, x: Array) -> tuple[Array, Array]:
     """Spreads (B, 1, k) and their directions (B, n, k), with k = min(N, n)."""
     xp, (rows, n) = backend.xp, x.shape[1:]
     if rows >= n:
-        moments, axes = backend.decompose(xp.linalg.eigh, backend.inner(x.mT, x.mT) / rows)
+        columns = backend.transposed(x)
+        moments, axes = backend.decompose(xp.linalg.eigh, backend.inner(columns, columns) / rows)
         if backend.read(xp.all(moments[:, 0] > _GRAM_RANGE * moments[:, -1])):
             return xp.sqrt(moments)[:, None, :], axes
+    x = backend.condensed(x)
     _, values, axes = backend.decompose(lambda A: xp.linalg.svd(A, full_matrices=False), x)
     return values[:, None, :] / rows**0.5, axes.mT
 
@@ -123,16 +133,17 @@ class Whitened:
         """
         backend, xp, net = self.net._backend, self.net._backend.xp, self.net
         a, c, trained = net._parts.a, net._parts.c[:, None, :], net._layout.trained
-        output = self.data.hidden(net._parts, net.activation) @ a
-        loss = xp.sum((output + c - self.data.z) ** 2, axis=(1, 2)) / (2 * output.shape[1])
+        without_c = net._parts._replace(c=xp.zeros_like(net._parts.c))
+        output = predict(without_c, net.activation, backend, self.data.x, self.data.fixed)
+        loss = _energy(backend, output + c - self.data.z) / (2 * output.shape[1])
         if "a" in trained:
             wanted = self.data.z if "c" in trained else self.data.z - c
             have = output - _mean(backend, output, "c" in trained)
-            ratio = xp.sqrt(xp.sum(wanted**2, axis=(1, 2)) / xp.sum(have**2, axis=(1, 2)))
+            ratio = xp.sqrt(_energy(backend, wanted) / _energy(backend, have))
             gain = xp.where(ratio < 1 / _OVERSHOOT, ratio, xp.ones_like(ratio))[:, None, None]
             a, output = gain * a, gain * output
         if "c" in trained:
-            c = xp.mean(self.data.z - output, axis=1, keepdims=True)
+            c = _average(backend, self.data.z - output)
         return net._with_parts(net._parts._replace(a=a, c=c[:, 0, :]), net.dtype), loss
 
     def restore(self, net: Perceptron) -> Perceptron:

@@ -81,6 +81,6 @@ def committee_constants(net: Perceptron) -> tuple[Array, Array]:
     if layout.m == layout.n:  # an input that no unit sees makes C part of the matrix
         W = backend.xp.concat([net._parts.W, backend.xp.zeros_like(net._parts.W[..., :1])], axis=-1)
         net = net._with_parts(net._parts._replace(W=W), net.dtype)
-    inverse = fisher(net).inverse()
+    inverse = fisher(net).inverse(method="schur")
     core, c1 = (factor.inverse_trace() for factor in inverse._factors)
     return inverse._export_numbers(core - layout.m * c1), inverse._export_numbers(c1)

@@ -92,6 +92,8 @@ def test_networks_and_operators_can_be_copied(duplicate):
     assert_array_equal(duplicate(net).parameters, net.parameters)
     inverse = ngd.fisher(net).inverse()
     assert_array_equal(duplicate(inverse) @ net.parameters, inverse @ net.parameters)
+    inverse = ngd.fisher(net).inverse(0.1, "cg")
+    assert_array_equal(duplicate(inverse) @ net.parameters, inverse @ net.parameters)
 
 
 def read_only(x):

@@ -10,10 +10,20 @@ import numpy as np
 from ngd_xp_kernels import rules
 
 from ._cupy import cupy_backend
-from ._numpy import NUMPY
+from ._dask import NUMPY, sharded, shards
 from ._portable import Array, Backend, slabs
 
-__all__ = ["NUMPY", "Array", "Backend", "backend_of", "on_device", "rules", "slabs"]
+__all__ = [
+    "NUMPY",
+    "Array",
+    "Backend",
+    "backend_of",
+    "on_device",
+    "rules",
+    "sharded",
+    "shards",
+    "slabs",
+]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,7 +41,7 @@ def backend_of(value: Any) -> Backend | None:
         return NUMPY
     if isinstance(value, np.generic | float | int) or not compat.is_array_api_obj(value):
         return None
-    return _backend_for(value)
+    return NUMPY if sharded(value) else _backend_for(value)
 
 
 def on_device(function: Callable[P, T]) -> Callable[P, T]:

@@ -41,9 +41,6 @@ class NumpyBackend(Backend):
     def __str__(self) -> str:
         return "numpy"
 
-    def __reduce__(self) -> str:
-        return "NUMPY"
-
     def read(self, x: Array) -> NDArray[Any]:
         return np.asarray(x)
 
@@ -52,6 +49,13 @@ class NumpyBackend(Backend):
 
     def put(self, host: Any, dtype: Any = None) -> Array:
         return np.asarray(host, dtype=np.float64 if dtype is None else dtype)
+
+    def cast(self, x: Array, dtype: Any = None) -> Array:
+        dtype = np.float64 if dtype is None else dtype
+        return x if x.dtype == dtype else x.astype(dtype)
+
+    def transposed(self, x: Array) -> Array:
+        return x.swapaxes(-1, -2)
 
     def eye(self, size: int) -> Array:
         return _small_eye(size) if size <= 128 else np.eye(size)
@@ -114,6 +118,3 @@ class NumpyBackend(Backend):
     ) -> tuple[Array, Array]:
         tables, moments = _kernels().coefficient_tables(kind, edges, *map(_plain, (s, b, U, rho)))
         return tables, moments
-
-
-NUMPY = NumpyBackend(np, "cpu")

@@ -105,6 +105,37 @@ class Backend:
         """Whether every entry is finite, as a 0-d array."""
         return self.xp.all(self.xp.isfinite(x))
 
+    def gather(self, x: Array) -> Array:
+        """`x` in memory, if it is lazy. This and the next seven calls also take sharded arrays."""
+        return x
+
+    def transposed(self, x: Array) -> Array:
+        return x.mT
+
+    def total(self, function: Callable[..., Any], axis: int, *arrays: Array) -> Any:
+        """function(*arrays), which must be a tuple of arrays that are sums along `axis`."""
+        return function(*arrays)
+
+    def piecewise(
+        self, function: Callable[..., Array], axis: int, like: tuple[Any, Any], *arrays: Array
+    ) -> Array:
+        """function(*arrays), of the shape and dtype `like`, where places on `axis` do not mix."""
+        return function(*arrays)
+
+    def ravel(self, x: Array) -> Array:
+        """(..., m, n) as (..., m·n)."""
+        return self.xp.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+
+    def unravel(self, x: Array, m: int, n: int) -> Array:
+        return self.xp.reshape(x, (*x.shape[:-1], m, n))
+
+    def qr(self, x: Array) -> Any:
+        return self.xp.linalg.qr(x)
+
+    def condensed(self, x: Array) -> Array:
+        """An array in memory with the same xᵀx."""
+        return x
+
     def matmul(self, A: Array, B: Array) -> Array:
         """A @ B, for products that may be n-sized."""
         return A @ B
@@ -174,8 +205,7 @@ class Backend:
         """K @ V + Y @ frame, flattened to (B, k, m·n) and followed by `tail`."""
         weights = self.matmul(K, V)
         weights += self.matmul(Y, frame)
-        batch, k, m, n = V.shape
-        return self.xp.concat([self.xp.reshape(weights, (batch, k, m * n)), tail], axis=-1)
+        return self.xp.concat([self.ravel(weights), tail], axis=-1)
 
     def compiled_tables(
         self, kind: int, edges: NDArray[np.float64], s: Array, b: Array, U: Array, rho: Array

@@ -15,6 +15,7 @@ from ..paper import d1, d2
 _LIBRARIES = {
     "numpy": "Numba CPU kernels",
     "cupy": "Numba CUDA kernels",
+    "dask.array": "NumPy chunks",
     "torch": "portable path",
     "array_api_strict": "portable path",
 }
@@ -38,7 +39,7 @@ def info() -> int:
     print("\nBack ends")
     failures = {}
     for library, path in _LIBRARIES.items():
-        if importlib.util.find_spec(library) is None:
+        if importlib.util.find_spec(library.partition(".")[0]) is None:
             print(f"{library:20}not installed")
             continue
         failures[library] = failure = _failure(library)

@@ -34,15 +34,15 @@ class Verdict:
         self, structure: Structure, damping: Array, outside: Factor | None, pending: Pending
     ) -> None:
         self._structure, self._damping, self._outside = structure, damping, outside
-        self._pending, self._xp, self._warned = pending, pending.backend.xp, False
+        self._pending, self._warned = pending, False
         basis = structure.basis
-        self._single = basis is not None and basis.frame.dtype == self._xp.float32
+        self._single = basis is not None and basis.frame.dtype == pending.backend.xp.float32
         self._doubtful = DOUBTFUL_FLOAT32 if self._single else DOUBTFUL
         if self._single and outside is not None:
             pending.require(outside.scale < _FLOAT32_SCALE, _overflows_float32)
 
     def _ratio(self, core: Range, outside: Range | None, positive: Array) -> Array:
-        xp, (low, high) = self._xp, core
+        xp, (low, high) = self._pending.backend.xp, core
         if outside is not None and self._outside is not None:
             low = xp.minimum(low, outside[0]) * self._pending.backend.cast(self._outside.positive)
             high = xp.maximum(high, outside[1])
@@ -57,7 +57,7 @@ class Verdict:
         return self._pending.settle(self._ratio(bounds, outside, positive) >= self._doubtful)[0]
 
     def give(self, extremes: Range, positive: Array = None, *, warn: bool = True) -> None:
-        structure, backend, xp = self._structure, self._pending.backend, self._xp
+        structure, backend, xp = self._structure, self._pending.backend, self._pending.backend.xp
         rcond = self._ratio(extremes, self._outside.extremes() if self._outside else None, positive)
         worst = float(backend.read(xp.min(rcond)))
         singular = worst < SINGULAR

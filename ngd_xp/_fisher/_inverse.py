@@ -48,14 +48,18 @@ class FisherInverse(Operator):
         Z, basis = self._core.inverse, self._structure.basis
         if basis is None or self._outside is None:
             return backend.copy(xp.linalg.diagonal(Z), Z.dtype)
-        rows = basis.rows()
-        unseen = backend.at_least(1 - xp.sum(rows * rows, axis=1), 0.0)
-        weights = [
-            xp.sum(rows * (Z[:, layout.span(i), layout.span(i)] @ rows), axis=1)
-            + self._outside.inverse[:, i, i, None] * unseen
-            for i in range(layout.m)
-        ]
-        return xp.concat([*weights, xp.linalg.diagonal(Z)[:, layout.sizes["W"] :]], axis=-1)
+        own = xp.stack([Z[:, layout.span(i), layout.span(i)] for i in range(layout.m)])
+        mix, outside = basis.mix, xp.linalg.diagonal(self._outside.inverse)[..., None]
+
+        def of_weights(frame: Array) -> Array:
+            rows = backend.matmul(mix, backend.cast(frame))
+            unseen = backend.at_least(1 - xp.sum(rows * rows, axis=1, keepdims=True), 0.0)
+            seen = [xp.sum(rows * (block @ rows), axis=1) for block in xp.unstack(own)]
+            return xp.stack(seen, axis=1) + outside * unseen
+
+        weights = backend.piecewise(of_weights, -1, (basis.frame.shape, Z.dtype), basis.frame)
+        rest = xp.linalg.diagonal(Z)[:, layout.sizes["W"] :]
+        return xp.concat([backend.ravel(weights), rest], axis=-1)
 
     def _lift(self, i: Index, j: Index, rows: Array) -> Array:
         """A block in the inputs' coordinates, given Bᵀ."""
@@ -73,7 +77,8 @@ class FisherInverse(Operator):
 
     def _block(self, i: Index, j: Index) -> Array:
         basis = self._structure.basis
-        return self._lift(i, j, None if basis is None else basis.rows())
+        lifted = isinstance(i, int) or isinstance(j, int)
+        return self._lift(i, j, basis.rows() if basis and lifted else None)
 
     def _dense(self) -> Array:
         xp, basis = self._backend.xp, self._structure.basis

@@ -33,7 +33,7 @@ class Fisher(Operator):
         return xp.sum(core.diagonal(), axis=-1) + self._structure.copies * xp.linalg.trace(core.C)
 
     def _diagonal(self) -> Array:
-        return self._structure.whole().diagonal()
+        return self._structure.whole(lazy=True).diagonal()
 
     def _logdet(self) -> Array:
         return -self.inverse(method="schur")._logdet()
@@ -51,7 +51,8 @@ class Fisher(Operator):
             ("W", slice(index, index + 1)) if isinstance(index, int) else (index, slice(None))
             for index in (i, j)
         )
-        return self._structure.whole().block(first, second, rows, columns)
+        entries = self._structure.whole() if "W" in (first, second) else self._structure.core
+        return entries.block(first, second, rows, columns)
 
     def _dense(self) -> Array:
         return self._structure.whole().dense()

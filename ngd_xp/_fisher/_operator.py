@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._backend import NUMPY, Array, on_device
+from .._backend import NUMPY, Array, on_device, sharded, shards
 from .._checks import Pending, as_count, as_floats, as_generator, check_size
 from ._structure import Structure
 
@@ -74,7 +74,7 @@ class Operator(ABC):
     def _check_vectors(
         self, v: Any, pending: Pending | None = None, *, rows: bool = False
     ) -> Array:
-        v = as_floats("v", v, self._backend, self.dtype, pending)
+        v = as_floats("v", v, self._backend, self.dtype, pending, lazy=True)
         shape, vector = tuple(v.shape), self.shape[:-1]
         without_k = (*shape[:-2], *shape[-1:]) if rows else shape[:-1]
         if shape != vector and (len(shape), without_k) != (len(vector) + 1, vector):
@@ -90,13 +90,13 @@ class Operator(ABC):
 
     def _product(self, v: Array) -> Array:
         """The product with checked (..., d) or (..., d, k)."""
-        xp, layout = self._backend.xp, self._layout
+        backend, xp, layout = self._backend, self._backend.xp, self._layout
         k = self._count_vectors(v)
-        V = xp.reshape(v, (layout.count, layout.d, k)).mT
+        V = backend.transposed(xp.reshape(v, (layout.count, layout.d, k)))
         if k > 1:  # BLAS needs each vector's entries side by side
-            V = self._backend.copy(V, V.dtype)
-        result = self._backend.cast(self._times(V), xp.result_type(v, self.dtype))
-        return xp.reshape(result.mT, v.shape)
+            V = backend.copy(V, V.dtype)
+        result = backend.cast(self._times(V), xp.result_type(v.dtype, self.dtype))
+        return xp.reshape(backend.transposed(result), v.shape)
 
     @on_device
     def __matmul__(self, v: Any) -> Array:
@@ -107,7 +107,9 @@ class Operator(ABC):
     def __rmatmul__(self, v: Any) -> Array:
         """The product from the left with `v`, (..., d) or (..., k, d)."""
         v = self._check_vectors(v, rows=True)
-        return self._product(v) if v.ndim < len(self.shape) else self._product(v.mT).mT
+        if v.ndim < len(self.shape):
+            return self._product(v)
+        return self._backend.transposed(self._product(self._backend.transposed(v)))
 
     @on_device
     def trace(self) -> Array:
@@ -132,6 +134,11 @@ class Operator(ABC):
         """All eigenvalues in ascending order, (..., d), in O(r³m³ + d log d)."""
         xp = self._backend.xp
         core, *outside = self._eigenvalues()
+        if chunks := self._structure.chunks:
+            values = np.concat([core, *outside], axis=-1)
+            order = np.argsort(values, axis=-1)
+            counts = np.where(order < core.shape[-1], 1, self._structure.copies)
+            return self._export(shards().repeat(np.sort(values, axis=-1), counts, chunks))
         repeated = [xp.tile(values, (1, self._structure.copies)) for values in outside]
         return self._export(xp.sort(xp.concat([core, *repeated], axis=-1), axis=-1))
 
@@ -142,7 +149,10 @@ class Operator(ABC):
         `rng` is a seed or a `numpy.random.Generator`. Each draw costs about one product.
         """
         shape = (self._layout.count, as_count("k", k), self._layout.d)
-        white = self._backend.put(as_generator(rng).standard_normal(shape), self.dtype)
+        if chunks := self._structure.chunks:
+            white = shards().normal(as_generator(rng), shape, chunks, self.dtype)
+        else:
+            white = self._backend.put(as_generator(rng).standard_normal(shape), self.dtype)
         return self._export(self._colour(white))
 
     def _check_index(self, name: str, index: Any) -> Index:
@@ -166,6 +176,9 @@ class Operator(ABC):
         spans = (self._layout.span(index) for index in (i, j))
         shape = (*self._layout.batch, *(span.stop - span.start for span in spans))
         check_size("This block", shape, "Use G @ v or G.diagonal(), which never form it.")
+        W = self._structure.net._parts.W
+        if sharded(W) and (isinstance(i, int) or isinstance(j, int)):
+            check_size("A unit's block needs W in memory. That", W.shape, "Use G @ v.")
         return self._export(self._backend.copy(self._block(i, j), self.dtype))
 
     @on_device
@@ -190,9 +203,10 @@ class Operator(ABC):
                 f"to_scipy needs one network, but this is a batch of shape {self._layout.batch}. "
                 "Build a Perceptron from one batch index."
             )
-        if self._backend is not NUMPY:
+        library = "dask" if sharded(self._structure.net._parts.W) else self._backend
+        if library is not NUMPY:
             raise TypeError(
-                f"SciPy needs NumPy arrays, but this network's are of {self._backend}. Build the "
+                f"SciPy needs NumPy arrays, but this network's are of {library}. Build the "
                 "Perceptron from NumPy arrays."
             )
         products = dict.fromkeys(("matvec", "rmatvec", "matmat", "rmatmat"), self.__matmul__)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._backend import Array
+from .._backend import Array, sharded, shards
 from .._checks import Pending, check_size
-from .._linalg import Basis, normalise, span_of
+from .._linalg import Basis, span_of
 from .._network import Perceptron
 from .._tables import coefficient_tables, require_range
 from ._entries import Entries
@@ -53,12 +53,22 @@ class Structure:
         """How many times C occurs."""
         return 0 if self.basis is None else self.net._layout.n - self.core.layout.n
 
-    def whole(self) -> Entries:
-        """The entries in the inputs' own coordinates."""
+    @property
+    def chunks(self) -> tuple[int, ...] | None:
+        """The chunks of a flat θ, if it is long because of a sharded W."""
+        layout, W = self.net._layout, self.net._parts.W
+        if self.basis is None or not sharded(W):
+            return None
+        rest = layout.d - layout.sizes["W"]
+        return (*shards().sizes_of(-1, W) * layout.m, *([rest] if rest else []))
+
+    def whole(self, *, lazy: bool = False) -> Entries:
+        """The entries in the inputs' own coordinates. Lazy ones serve for the diagonal alone."""
         if self.basis is None:
             return self.core
-        backend = self.core.backend
-        return self.core.along(normalise(backend, backend.cast(self.net._parts.W))[1])
+        backend, s, W = self.core.backend, self.core.s[..., None], self.net._parts.W
+        W = backend.cast(W if lazy else backend.gather(W))
+        return self.core.along(W / (s + backend.cast(s == 0)))
 
     def dense_core(self) -> Array:
         layout = self.core.layout
@@ -74,12 +84,13 @@ class Structure:
         """Map the rows of V, (B, k, d): by `on_core` in the span, by the m×m `outside` off it."""
         backend, xp, layout = self.core.backend, self.core.backend.xp, self.net._layout
         if self.basis is None or outside is None:
-            return on_core(backend.cast(V))
-        lead, m, r = tuple(V.shape[:2]), layout.m, self.core.layout.n
-        weights = xp.reshape(V[..., : m * layout.n], (*lead, m, layout.n))
+            mapped = on_core(backend.cast(backend.gather(V)))
+            return shards().cut(mapped, -1, (layout.d,)) if sharded(V) else mapped
+        m, r = layout.m, self.core.layout.n
+        weights = backend.unravel(V[..., : m * layout.n], m, layout.n)
         X = self.basis.project(weights)
-        rest = backend.cast(V[..., m * layout.n :])
-        mapped = on_core(xp.concat([xp.reshape(X, (*lead, m * r)), rest], axis=-1))
+        rest = backend.cast(backend.gather(V[..., m * layout.n :]))
+        mapped = on_core(xp.concat([backend.ravel(X), rest], axis=-1))
         outside = outside[:, None, ...]
         Y = xp.reshape(mapped[..., : m * r], X.shape) - outside @ X
         return self.basis.combine(outside, weights, Y, mapped[..., m * r :])

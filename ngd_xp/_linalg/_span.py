@@ -26,11 +26,11 @@ class Basis:
     mix: Array  # (B, m, m)
 
     def rows(self) -> Array:
-        """Bᵀ, (B, r, n)."""
-        return self.backend.matmul(self.mix, self.backend.cast(self.frame))
+        """Bᵀ in memory, (B, r, n)."""
+        return self.backend.matmul(self.mix, self.backend.cast(self.backend.gather(self.frame)))
 
     def _widest(self, V: Array) -> tuple[Array, Array]:
-        dtype = self.backend.xp.result_type(V, self.frame)
+        dtype = self.backend.xp.result_type(V.dtype, self.frame.dtype)
         return self.backend.cast(V, dtype), self.backend.cast(self.frame, dtype)[:, None, ...]
 
     def project(self, V: Array) -> Array:
@@ -84,7 +84,7 @@ def span_of(backend: Backend, rows: Array, decide: Callable[..., list[bool]]) ->
     xp, (batch, m, n) = backend.xp, rows.shape
     with np.errstate(all="ignore"):
         if n <= m:
-            norms, directions = normalise(backend, backend.cast(rows))
+            norms, directions = normalise(backend, backend.cast(backend.gather(rows)))
             decide(norms)
             return Span(norms, directions, None)
         single = rows.dtype == xp.float32 and m * n >= _FLOAT32_ENTRIES
@@ -96,6 +96,6 @@ def span_of(backend: Backend, rows: Array, decide: Callable[..., list[bool]]) ->
             return span
         if suits_float64:
             return _from_gram(backend, backend.cast(rows))[0]
-        Q, R = xp.linalg.qr(backend.cast(rows).mT)
+        Q, R = backend.qr(backend.transposed(backend.cast(rows)))
         identity = xp.broadcast_to(backend.eye(m), (batch, m, m))
-        return Span(*normalise(backend, R.mT), Basis(backend, Q.mT, identity))
+        return Span(*normalise(backend, R.mT), Basis(backend, backend.transposed(Q), identity))

@@ -1,12 +1,13 @@
 """Checked examples, and the pass over them that gives the loss and its gradient."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _activations
 from .._activations import AnyActivation
-from .._backend import Array, Backend
+from .._backend import Array, Backend, sharded, shards
 from .._checks import as_floats
 from ._layout import Layout, Parts
 
@@ -26,15 +27,39 @@ def stack_inputs(x: Array, layout: Layout, backend: Backend) -> tuple[Array, tup
     return backend.xp.reshape(x, (math.prod(shape[:-2]), math.prod(rows), n)), rows
 
 
-def forward(
-    parts: Parts, activation: AnyActivation, backend: Backend, x: Array, fixed: Array = None
+def _forward(
+    parts: Parts, activation: AnyActivation, backend: Backend, x: Array, fixed: Array
 ) -> tuple[Array, Array, Array]:
     """The units' inputs h and outputs φ(h), both (B, N, m), and the network's (B, N, p)."""
-    h = backend.matmul(x, parts.W.mT) + parts.b[:, None, :]
+    h = backend.gather(backend.matmul(x, backend.transposed(parts.W))) + parts.b[:, None, :]
     if fixed is not None:
         h += fixed
     hidden = _activations.value(activation, backend, h)
     return h, hidden, hidden @ parts.a + parts.c[:, None, :]
+
+
+def _optional(x: Array) -> list[Array]:
+    return [] if x is None else [x]
+
+
+def _beside(x: Array, W: Array) -> Array:
+    """`x` with its columns cut like those of the sharded W."""
+    sizes = shards().sizes_of(-1, W)
+    return x.rechunk({2: sizes}) if sharded(x) else shards().cut(x, -1, sizes)
+
+
+def predict(
+    parts: Parts, activation: AnyActivation, backend: Backend, x: Array, fixed: Array = None
+) -> Array:
+    """The output, (B, N, p). It is lazy if x is and W is not."""
+
+    def output(x: Array, fixed: Array = None) -> Array:
+        return _forward(parts, activation, backend, x, fixed)[-1]
+
+    if sharded(parts.W):
+        return output(_beside(x, parts.W), fixed)
+    like = ((parts.c.shape[0], x.shape[1], parts.c.shape[1]), x.dtype)
+    return backend.piecewise(output, 1, like, x, *_optional(fixed))
 
 
 @dataclass(frozen=True)
@@ -49,8 +74,8 @@ class Data:
     @classmethod
     def checked(cls, x: Any, z: Any, layout: Layout, backend: Backend, dtype: Any) -> "Data":
         xp = backend.xp
-        x = as_floats("x", x, backend, dtype)
-        z = as_floats("z", z, backend, dtype)
+        x = as_floats("x", x, backend, dtype, lazy=True)
+        z = as_floats("z", z, backend, dtype, lazy=True)
         given = tuple(x.shape)
         x, rows = stack_inputs(x, layout, backend)
         expected = (*given[:-2], *rows, *layout.outputs)
@@ -65,25 +90,41 @@ class Data:
         z = xp.reshape(z, (*x.shape[:2], layout.p))
         return cls(backend, backend.cast(x, dtype), backend.cast(z, dtype))
 
-    def hidden(self, parts: Parts, activation: AnyActivation) -> Array:
-        return forward(parts, activation, self.backend, self.x, self.fixed)[1]
-
     def evaluate(
         self, parts: Parts, activation: AnyActivation, layout: Layout
     ) -> tuple[Array, Array]:
         """The mean of ½‖f − z‖², (B,), and its gradient, (B, d)."""
-        backend, xp = self.backend, self.backend.xp
-        parts = Parts(*(backend.cast(part, self.x.dtype) for part in parts))
-        h, hidden, output = forward(parts, activation, backend, self.x, self.fixed)
-        error = output - self.z
-        share = error / self.x.shape[1]
-        delta = (share @ parts.a.mT) * _activations.derivative(activation, backend, h)
-        # NumPy adds along a slow axis one row at a time; a product is faster and more accurate.
-        ones = xp.ones_like(error[:, :, :1]).mT
-        gradient = Parts(
-            W=backend.matmul(delta.mT, self.x),
-            a=backend.matmul(hidden.mT, share),
-            b=backend.matmul(ones, delta)[:, 0, :],
-            c=backend.matmul(ones, share)[:, 0, :],
-        )
-        return xp.sum(share * error, axis=(1, 2)) / 2, layout.join(backend, gradient)
+        backend, x = self.backend, self.x
+        parts = Parts(*(backend.cast(part, x.dtype) for part in parts))
+        share = functools.partial(_share, parts, activation, backend, x.shape[1])
+        if sharded(parts.W):
+            loss, *gradient = share(_beside(x, parts.W), backend.gather(self.z), self.fixed)
+        else:
+            loss, *gradient = backend.total(share, 1, x, self.z, *_optional(self.fixed))
+        return loss, layout.join(backend, Parts(*gradient))
+
+
+def _share(
+    parts: Parts,
+    activation: AnyActivation,
+    backend: Backend,
+    rows: int,
+    x: Array,
+    z: Array,
+    fixed: Array = None,
+) -> tuple[Array, ...]:
+    """What these examples add to the mean over `rows` of the loss, and of each part's gradient."""
+    xp = backend.xp
+    h, hidden, output = _forward(parts, activation, backend, x, fixed)
+    error = output - z
+    share = error / rows
+    delta = (share @ parts.a.mT) * _activations.derivative(activation, backend, h)
+    # NumPy adds along a slow axis one row at a time; a product is faster and more accurate.
+    ones = xp.ones_like(error[:, :, :1]).mT
+    return (
+        xp.sum(share * error, axis=(1, 2)) / 2,
+        backend.matmul(delta.mT, x),
+        backend.matmul(hidden.mT, share),
+        backend.matmul(ones, delta)[:, 0, :],
+        backend.matmul(ones, share)[:, 0, :],
+    )

@@ -61,22 +61,22 @@ class Layout:
         return slice(start, start + self.sizes[index])
 
     def split(self, backend: Backend, theta: Array) -> dict[str, Array]:
-        """The trained parts of (..., d), each with the same leading axes."""
-        lead = tuple(theta.shape[:-1])
-        return {
-            part: backend.xp.reshape(theta[..., self.span(part)], (*lead, *self.shapes[part]))
-            for part in self.trained
-        }
+        """The trained parts of (..., d), each with the same leading axes. Only W stays lazy."""
+        parts = {}
+        for name in self.trained:
+            flat, shape = theta[..., self.span(name)], self.shapes[name]
+            flat = flat if name == "W" else backend.gather(flat)
+            parts[name] = backend.unravel(flat, *shape) if len(shape) == 2 else flat
+        return parts
 
     def join(self, backend: Backend, parts: Parts) -> Array:
         """The trained parts as (..., d). The others are ignored."""
-        xp, flat = backend.xp, []
-        for name in self.trained:
-            part = getattr(parts, name)
-            flat.append(
-                xp.reshape(part, (*part.shape[: -len(self.shapes[name])], self.sizes[name]))
-            )
-        return xp.concat(flat, axis=-1)
+        flat = [
+            backend.ravel(part) if len(self.shapes[name]) == 2 else part
+            for name, part in zip(Parts._fields, parts, strict=True)
+            if name in self.trained
+        ]
+        return backend.xp.concat(flat, axis=-1)
 
     def unflatten(self, backend: Backend, x: Array) -> Array:
         """Give (B, ...) the caller's batch axes back."""

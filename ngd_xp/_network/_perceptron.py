@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from .._activations import AnyActivation, check_activation
-from .._backend import Array, Backend, on_device
+from .._backend import Array, Backend, on_device, sharded, shards
 from .._checks import as_count, as_floats, as_generator, shared_backend
-from ._data import Data, forward, stack_inputs
+from ._data import Data, predict, stack_inputs
 from ._layout import Layout, Parts
 
 
@@ -55,7 +55,8 @@ class Perceptron:
     Parameters
     ----------
     W : array, (..., n, m)
-        One column a hidden unit. Leading axes are a batch of independent networks.
+        One column a hidden unit. Leading axes are a batch of independent networks. It may be a
+        Dask array, chunked along n.
     a : array, (..., m) or (..., m, p), optional
         Output weights, for one output or for p. Without it they are 1 and not parameters.
     b : array, (..., m), optional
@@ -98,11 +99,16 @@ class Perceptron:
         given = {"W": W} | {name: part for name, part in optional.items() if part is not None}
         backend, dtype = shared_backend(**given)
         xp = backend.xp
-        arrays = {name: as_floats(name, part, backend, dtype) for name, part in given.items()}
+        arrays = {
+            name: as_floats(name, part, backend, dtype, lazy=name == "W")
+            for name, part in given.items()
+        }
         shapes = {name: tuple(part.shape) for name, part in arrays.items()}
         layout = _check_shapes(shapes, _check_frozen(frozen, given))
-        dtype = xp.result_type(*arrays.values())
-        arrays["W"] = arrays["W"].mT
+        dtype = xp.result_type(*(part.dtype for part in arrays.values()))
+        arrays["W"] = W = backend.transposed(arrays["W"])
+        if sharded(W):
+            arrays["W"] = shards().cut(W, -1, shards().sizes_of(-1, W))
         parts = []
         for name in Parts._fields:
             shape = (layout.count, *layout.shapes[name])
@@ -146,7 +152,7 @@ class Perceptron:
     @property
     def W(self) -> Array:
         """The weights, (..., n, m)."""
-        return self._part("W", self._layout.m, self._layout.n).mT
+        return self._backend.transposed(self._part("W", self._layout.m, self._layout.n))
 
     @property
     def a(self) -> Array:
@@ -194,13 +200,13 @@ class Perceptron:
         array([7., 8.])
         """
         backend, layout = self._backend, self._layout
-        theta = as_floats("theta", theta, backend, self.dtype)
+        theta = as_floats("theta", theta, backend, self.dtype, lazy=True)
         if tuple(theta.shape) != (*layout.batch, layout.d):
             raise ValueError(
                 f"theta must have the shape of net.parameters, {(*layout.batch, layout.d)}; "
                 f"got {tuple(theta.shape)}."
             )
-        return self._with_flat(backend.copy(theta, backend.xp.result_type(theta, self.dtype)))
+        return self._with_flat(backend.copy(theta, backend.xp.result_type(theta.dtype, self.dtype)))
 
     def _with_flat(self, theta: Array) -> "Perceptron":
         """`with_parameters` with no check and no copy."""
@@ -226,10 +232,10 @@ class Perceptron:
         `x` is (N, n) or (n,), shared by the batch, or (..., N, n). With (n,) there is no N axis.
         """
         backend, layout = self._backend, self._layout
-        x, rows = stack_inputs(as_floats("x", x, backend, self.dtype), layout, backend)
-        dtype = backend.xp.result_type(x, self.dtype)
+        x, rows = stack_inputs(as_floats("x", x, backend, self.dtype, lazy=True), layout, backend)
+        dtype = backend.xp.result_type(x.dtype, self.dtype)
         parts = self._with_parts(self._parts, dtype)._parts
-        output = forward(parts, self._activation, backend, backend.cast(x, dtype))[-1]
+        output = predict(parts, self._activation, backend, backend.cast(x, dtype))
         return backend.xp.reshape(output, (*layout.batch, *rows, *layout.outputs))
 
     @on_device
