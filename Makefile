@@ -3,7 +3,18 @@ VENV ?= .venv
 CUDA ?= cu13
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-simulator test-gpu lint bench bench-gpu
+# docs/benchmarks.md explains these.
+BENCH ?= .
+HEAD ?= HEAD
+BASE ?= $(HEAD)~1
+FACTOR ?= 1.25
+ROUNDS ?= 4
+COMMITS ?= 5
+PLOT ?= build/scaling.svg
+ASV_OPTIONS = --show-stderr --bench '$(BENCH)'
+
+.PHONY: demo test test-simulator test-gpu lint
+.PHONY: asv-machine bench bench-compare dashboard bench-targets bench-side-by-side bench-gpu
 
 demo: $(VENV)/.base
 	$(BIN)/ngd-xp demo
@@ -29,8 +40,29 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.base
-	$(BIN)/python -m benchmarks.speed
+# asv runs only on a machine that it has a description of. One that exists is left as it is.
+asv-machine: $(VENV)/.bench
+	@grep -qsF "\"$$(uname -n)\"" ~/.asv-machine.json || $(BIN)/asv machine --yes > /dev/null 2>&1
+
+bench: asv-machine
+	$(BIN)/asv run --python=same $(ASV_OPTIONS)
+
+bench-compare: asv-machine
+	$(BIN)/asv continuous --interleave-rounds --attribute rounds=$(ROUNDS) --factor $(FACTOR) \
+		--no-only-changed $(ASV_OPTIONS) '$(BASE)' '$(HEAD)'
+
+# A commit that fails leaves a gap in the pages, and still fails the target.
+dashboard: asv-machine
+	git rev-list --no-walk --tags='v[0-9]*' HEAD \
+		$$(git rev-list --first-parent --max-count=$(COMMITS) HEAD -- ngd_xp kernels) \
+		| $(BIN)/asv run --skip-existing-successful $(ASV_OPTIONS) HASHFILE:-; \
+	status=$$?; $(BIN)/asv publish && exit $$status
+
+bench-targets: $(VENV)/.base
+	$(BIN)/python -m benchmarks.targets
+
+bench-side-by-side: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.side_by_side --plot '$(PLOT)'
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

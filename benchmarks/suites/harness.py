@@ -1,0 +1,91 @@
+"""What the suites share: back ends, seeded problems, skips and the timing protocol."""
+
+import functools
+
+import numpy as np
+
+import ngd_xp as ngd
+
+BACKENDS = ["numpy", "cupy"]
+METHODS = ["auto", "schur", "cg"]
+DAMPING = 1e-4
+DIRECT_LIMIT = 127  # the most units that the direct method takes, for n ≥ m
+
+
+def namespace(backend):
+    """The array library. Skips the benchmark if it is CuPy and there is no GPU."""
+    if backend == "numpy":
+        return np
+    try:
+        import cupy
+    except ModuleNotFoundError as error:
+        if error.name != "cupy":
+            raise
+        raise NotImplementedError("CuPy is not installed") from None
+    if not cupy.is_available():
+        raise NotImplementedError("there is no CUDA device")
+    return cupy
+
+
+def require(method, m):
+    """Skips the benchmark if it needs conjugate gradients and this commit has none."""
+    if method != "cg" and m <= DIRECT_LIMIT:
+        return
+    try:
+        ngd.fisher(ngd.Perceptron([[1.0]])).inverse(damping=1.0, method="cg")
+    except ValueError as error:
+        if not str(error).startswith("method must be"):
+            raise
+        raise NotImplementedError('this commit has no method="cg"') from None
+
+
+def weights(rng, n, m, batch=(), norm=1.0):
+    """Columns in random directions, with norms within 10% of `norm`."""
+    rows = rng.standard_normal((*batch, m, n))
+    lengths = norm * rng.uniform(0.9, 1.1, (*batch, m))
+    rows *= (lengths / np.sqrt(np.vecdot(rows, rows)))[..., None]
+    return rows.mT
+
+
+def problem(xp, n, m, *, batch=(), norm=1.0, activation="tanh", dtype="float64"):
+    """A network and a right-hand side, which are the same on every back end and commit."""
+    rng = np.random.default_rng(0)
+    W = weights(rng, n, m, batch, norm)
+    a, b = rng.standard_normal((2, *batch, m))
+    net = ngd.Perceptron(*(xp.asarray(x, dtype) for x in (W, a, b / 2)), activation=activation)
+    return net, xp.asarray(rng.standard_normal((*batch, (n + 2) * m)), dtype)
+
+
+def solve(net, g, method="auto"):
+    """One damped solve from new weights, tables and input checks included."""
+    return ngd.fisher(net).solve(g, damping=DAMPING, method=method)
+
+
+@functools.lru_cache(maxsize=1)
+def _warmed(prepare, backend, *params):
+    xp = namespace(backend)
+    call = prepare(xp, *params)
+
+    def finished():
+        result = call()
+        if xp is not np:
+            xp.cuda.Device().synchronize()
+        return result
+
+    finished()
+    return finished
+
+
+class Timed:
+    """A suite whose first parameter is the back end.
+
+    Its static method ``prepare(xp, *other_parameters)`` returns the call to time. `self.call` is
+    that call, already compiled, followed by a wait for the device.
+    """
+
+    repeat = (3, 50, 0.5)  # least and most samples in a round, and seconds
+    timeout = 180  # the first benchmark of a commit compiles the kernels
+
+    def setup(self, *params):
+        # asv repeats setup before every sample, so the work is cached.
+        self.call = _warmed(self.prepare, *params)
