@@ -14,7 +14,7 @@ class Solve:
 
     def setup_cache(self):
         # The compiler's memory must not count, so this process fills the cache on disk.
-        for n, m in (10_000, 8), (100, 64):
+        for n, m in (10_000, 8), (64, 32):
             solve(*problem(np, n, m))
 
     def setup(self, shape):
