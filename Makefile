@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 BENCH ?= .
 HEAD ?= HEAD
 BASE ?= $(HEAD)~1
-FACTOR ?= 1.25
+FACTOR ?= 1.5
 ROUNDS ?= 4
 COMMITS ?= 5
 PLOT ?= build/scaling.svg
@@ -49,7 +49,7 @@ bench: asv-machine
 
 bench-compare: asv-machine
 	$(BIN)/asv continuous --interleave-rounds --attribute rounds=$(ROUNDS) --factor $(FACTOR) \
-		--no-only-changed $(ASV_OPTIONS) '$(BASE)' '$(HEAD)'
+		$(ASV_OPTIONS) '$(BASE)' '$(HEAD)'
 
 # A commit that fails leaves a gap in the pages, and still fails the target.
 dashboard: asv-machine
