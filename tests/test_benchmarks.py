@@ -89,7 +89,9 @@ def test_memory_grows_as_the_paper_says():
         assert dense.slope(cost) == pytest.approx(2, abs=0.2)
 
 
-@pytest.mark.parametrize("option", ["--n=3", "--m=0", "--largest-n=99", "--plot=plot.txt"])
+@pytest.mark.parametrize(
+    "option", ["--n=3", "--n=9999", "--m=0", "--largest-n=99", "--plot=plot.txt"]
+)
 def test_side_by_side_refuses_before_it_measures(option, capsys):
     with pytest.raises(SystemExit):
         main([option])

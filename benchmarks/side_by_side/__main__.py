@@ -12,6 +12,7 @@ from .scaling import FITTED, measure
 
 # The paper's exponents. It forms every n×n block of the inverse, which a solve does not need.
 _PAPER = {"structured": (1, 2, 2), "dense": (2, 3, 2)}
+_DENSE_LIMIT = 16_384  # the most parameters that `to_dense` takes
 
 
 def _parse(argv):
@@ -32,6 +33,8 @@ def _parse(argv):
     for name, least in {"n": 4, "m": 1, "samples": 1, "largest_n": 100}.items():
         if (value := getattr(args, name)) < least:
             parser.error(f"--{name.replace('_', '-')} must be at least {least}; got {value}")
+    if (d := (args.n + 2) * args.m) > _DENSE_LIMIT:
+        parser.error(f"--n must keep (n + 2)m within {_DENSE_LIMIT:,}, to be dense; got {d:,}")
     if args.plot and args.plot.suffix not in (".svg", ".png"):
         parser.error(f"--plot must end in .svg or .png; got {args.plot}")
     if args.plot and not importlib.util.find_spec("matplotlib"):

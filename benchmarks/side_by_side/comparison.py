@@ -50,7 +50,7 @@ def _methods(net, g, samples):
 
 def compare(n, m, samples, budget):
     """Yields a `Row` for each method. The error is ‖δ − δ*‖/‖δ*‖."""
-    for _, call in _methods(*problem(2 * m, m), samples=100):
+    for _, call in _methods(*problem(min(n, 2 * m), m), samples=100):
         call()  # no method pays for its imports or its compilation
     net, g = problem(n, m)
     exact = population_answer(net, g)

@@ -41,15 +41,7 @@ def _options(risk):
     return {"check_deterministic": False, "num_data": sum(len(x) for x, _ in risk[-1])}
 
 
-def gauss_newton_solve(risk, g):
-    curvature = GGNLinearOperator(*risk, **_options(risk))
-    shapes = [tuple(parameter.shape) for parameter in risk[2]]
-    identity = IdentityLinearOperator(shapes, curvature.device, curvature.dtype)
-    inverse = CGInverseLinearOperator(curvature + 2 * DAMPING * identity, tolerance=CG_TOLERANCE)
-    return (inverse @ torch.from_numpy(2 * g)).numpy()
-
-
-def kfac_solve(risk, g):
+def _kfac_inverse(risk):
     # Type 2 samples no targets. Exact damping adds λI to the product, and not to its factors.
     curvature = KFACLinearOperator(
         *risk,
@@ -58,5 +50,21 @@ def kfac_solve(risk, g):
         num_per_example_loss_terms=1,
         **_options(risk),
     )
-    inverse = KFACInverseLinearOperator(curvature, damping=2 * DAMPING, use_exact_damping=True)
+    return KFACInverseLinearOperator(curvature, damping=2 * DAMPING, use_exact_damping=True)
+
+
+def kfac_solve(risk, g):
+    return (_kfac_inverse(risk) @ torch.from_numpy(2 * g)).numpy()
+
+
+def gauss_newton_solve(risk, g):
+    """CG, with K-FAC as its preconditioner. Each step is a pass over the samples."""
+    curvature = GGNLinearOperator(*risk, **_options(risk))
+    shapes = [tuple(parameter.shape) for parameter in risk[2]]
+    identity = IdentityLinearOperator(shapes, curvature.device, curvature.dtype)
+    inverse = CGInverseLinearOperator(
+        curvature + 2 * DAMPING * identity,
+        tolerance=CG_TOLERANCE,
+        preconditioner=_kfac_inverse(risk).__matmul__,
+    )
     return (inverse @ torch.from_numpy(2 * g)).numpy()
