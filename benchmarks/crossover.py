@@ -1,26 +1,64 @@
-"""The Schur kernel beside LAPACK, by the order of the core. It sets `_LAPACK_SIZE`."""
+"""Where one method overtakes another. It checks `_LAPACK_SIZE` and the costs behind "auto"."""
 
 import numpy as np
 
+import ngd_xp as ngd
 from ngd_xp._backend import _lapack
+from ngd_xp._fisher._iteration import Iteration
+from ngd_xp._fisher._method import Method
 from ngd_xp_kernels import cpu
 
 from .common import machine, median_seconds
+from .suites.harness import DAMPING, problem
+
+# (networks, n, m, right-hand sides)
+SHAPES = [(1, 1_000, m, 1) for m in (12, 16, 20, 24, 32, 48, 64)]
+SHAPES += [(1, 1_000, 32, 32), (1, 1_000, 64, 32), (64, 100, 12, 1), (64, 100, 24, 1)]
+SHAPES += [(1, 32, 32, 1), (1, 16, 64, 1), (1, 16, 128, 1), (1, 8, 128, 1), (1, 32, 128, 1)]
+STEP_SHAPES = [(1_000, 32), (10_000, 256), (256, 64), (64, 64), (64, 512), (16, 64), (8, 64)]
 
 
-def compare(m, batch):
-    size = m * (m + 2)
-    root = np.random.default_rng(0).normal(size=(batch, size, 2 * size))
-    A = root @ root.mT / (2 * size)
-    repeats = 201 if batch == 1 else 15
-    kernel = median_seconds(lambda: cpu.factor(A.copy(), m), repeats)
-    lapack = median_seconds(lambda: _lapack.cholesky(A.copy()), repeats)
-    print(f"{m:4}{size:7}{batch:7}{kernel / batch * 1e6:12.1f}{lapack / batch * 1e6:12.1f}")
+def kernel_or_lapack():
+    print("order   kernel µs   LAPACK µs")
+    for size in (24, 80, 288, 624, 840, 1_088):
+        root = np.random.default_rng(0).normal(size=(1, size, 2 * size))
+        A = root @ root.mT / (2 * size)
+        times = (
+            median_seconds(lambda A=A, factor=factor: factor(A.copy()), 31)
+            for factor in (cpu.factor, _lapack.cholesky)
+        )
+        print(f"{size:5}", *(f"{time * 1e6:11.1f}" for time in times))
+
+
+def direct_or_iterative(xp, synchronize, shapes=SHAPES):
+    print("networks      n    m  vectors   schur ms      cg ms   auto takes")
+    for networks, n, m, k in shapes:
+        net, g = problem(xp, n, m, batch=(networks,))
+        G, v = ngd.fisher(net), xp.stack([xp.roll(g, shift) for shift in range(k)], axis=-1)
+
+        def milliseconds(method, G=G, v=v):
+            return 1e3 * median_seconds(lambda: (G.solve(v, DAMPING, method), synchronize()), 3)
+
+        chosen = "cg" if Method().steps(G._structure, k) else "schur"
+        print(
+            f"{networks:8}{n:7}{m:5}{k:9}{milliseconds('schur'):11.1f}{milliseconds('cg'):11.1f}"
+            f"   {chosen}"
+        )
+
+
+def step_counts():
+    print("      n    m   undamped steps to a residual of 1e-10")
+    for n, m in STEP_SHAPES:
+        core = ngd.fisher(ngd.Perceptron.random(n, m, rng=0))._structure.core
+        v = np.random.default_rng(1).normal(size=(1, 1, core.layout.d))
+        outcome = Iteration(core, np.zeros(1)).solve(v, 1e-10, 2_000)
+        print(
+            f"{n:7}{m:5}{outcome.steps:8}{'' if outcome.converged.all() else ', and short of it'}"
+        )
 
 
 if __name__ == "__main__":
     print(machine())
-    print("   m  order  batch   kernel µs   LAPACK µs")
-    for batch in (1, 1024):
-        for m in (2, 3, 4, 5, 6, 7, 8, 10):
-            compare(m, batch)
+    kernel_or_lapack()
+    direct_or_iterative(np, lambda: None)
+    step_counts()

@@ -134,8 +134,7 @@ def as_positive(
     backend, size = pending.backend, math.prod(shape)
     xp = backend.xp
     if isinstance(value, float | int):
-        value = as_number(name, value, zero=zero)
-        return xp.full((size,), value, dtype=xp.float64, device=backend.device)
+        return backend.zeros((size,)) + as_number(name, value, zero=zero)
     array = backend.cast(as_floats(name, value, backend, xp.float64, pending))
     if tuple(array.shape) not in ((), shape):
         raise ValueError(
@@ -153,7 +152,7 @@ def _out_of_range(name: str, value: float, zero: bool) -> str:
 
 def as_number(name: str, value: Any, *, zero: bool = False) -> float:
     """A finite positive number, or zero where that is allowed."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}.")
     number = float(value)
     if not math.isfinite(number) or number < 0 or (number == 0 and not zero):

@@ -39,7 +39,7 @@ def test_benchmark(name, values):
     benchmark = get_benchmark_from_name(SUITES, name, ONCE)  # the check resets the parameters
     benchmark.do_setup_cache()
     if benchmark.do_setup():
-        assert {"'cupy'", "'cg'"} & set(values), "skipped for no reason"
+        assert "'cupy'" in values, "skipped for no reason"
         return
     result = benchmark.do_run()
     [value] = result["samples"] if benchmark.type == "time" else [result]

@@ -34,13 +34,13 @@ def output(process):
     return text.strip()
 
 
-@pytest.mark.parametrize("block", [1, 3, 4, 11, 20])
-def test_the_recursion_gives_the_cholesky_factor_and_a_status(block):
-    root = np.random.default_rng(0).normal(size=(3, 11, 20))
+@pytest.mark.parametrize("order", [8, 9, 10, 11])
+def test_the_recursion_gives_the_cholesky_factor_and_a_status(order):
+    root = np.random.default_rng(0).normal(size=(3, order, 20))
     root[1, 7] = root[1, 2]
     A = root @ root.mT / 20
     L = A.copy()
-    assert_array_equal(cpu.factor(L, block), [True, False, True])
+    assert_array_equal(cpu.factor(L), [True, False, True])
     assert_close(L[::2], np.linalg.cholesky(A[::2]), 1e-14)
     assert np.isfinite(L).all()
 

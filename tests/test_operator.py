@@ -137,6 +137,7 @@ def test_long_float32_sums_of_equal_terms(arrays):
 @pytest.mark.parametrize("tile", [2048, 50])
 def test_a_large_core_and_many_vectors_in_slices(monkeypatch, tile):
     monkeypatch.setattr("ngd_xp._backend._lapack._TILE", tile)
+    monkeypatch.setattr("ngd_xp._backend._numpy._LAPACK_SIZE", 100)
     monkeypatch.setattr("ngd_xp._fisher._entries._ENTRIES_AT_ONCE", tile * 14**2)
     parts = draw(16, 14)
     G = ngd.fisher(ngd.Perceptron(**parts))

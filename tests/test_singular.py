@@ -73,7 +73,8 @@ def test_scale_alone_is_no_fault():
 
 
 @pytest.mark.parametrize("m", [2, 7])  # the kernel and LAPACK
-def test_the_error_names_the_batch_index(arrays, m):
+def test_the_error_names_the_batch_index(arrays, monkeypatch, m):
+    monkeypatch.setattr("ngd_xp._backend._numpy._LAPACK_SIZE", 50)
     parts = draw(8, m, batch=(2, 3))
     parts["a"][1, 1, 0] = parts["a"][1, 2, 0] = 0
     G = ngd.fisher(build(arrays, parts))

@@ -7,7 +7,7 @@ they only size its slices.
 import numpy as np
 from numpy.typing import NDArray
 
-from . import rules, schur, tables
+from . import entries, rules, schur, tables
 from .launch import Kernel, kernel, source_stamp, spread
 
 Floats = NDArray[np.float64]
@@ -84,20 +84,60 @@ def _build(stamp: str) -> tuple[Kernel, ...]:
             tables.plane_entries(s[net], U, sums, out[net], i, j)
 
     @kernel
-    def recursion(start: int, stop: int, matrices: Floats, block: int, positive: Flags) -> None:
+    def assembly(
+        start: int,
+        stop: int,
+        T: Floats,
+        moments: Floats,
+        s: Floats,
+        U: Floats,
+        a: Floats,
+        precision: Floats,
+        starts: entries.Starts,
+        out: Floats,
+    ) -> None:
+        _ = stamp
+        for index in range(start, stop):
+            net, i = divmod(index, s.shape[1])
+            own_T, own_s, own_U, own_a, core = T[net], s[net], U[net], a[net], out[net]
+            entries.bias(moments[net], own_U, own_a, precision, starts, core, i)
+            for j in range(s.shape[1]):
+                entries.pair(own_T, own_s, own_U, own_a, precision, starts, core, i, j)
+
+    @kernel
+    def scaling(
+        start: int,
+        stop: int,
+        A: Floats,
+        sizes: Floats,
+        damping: Floats,
+        shift: float,
+        out: Floats,
+        scale: Floats,
+    ) -> None:
+        _ = stamp
+        for net in range(start, stop):
+            for i in range(A.shape[1]):
+                scale[net, i] = entries.unit_scale(sizes[net, i] + damping[net])
+            for i in range(A.shape[1]):
+                own = scale[net, i]
+                for j in range(A.shape[1]):
+                    out[net, i, j] = A[net, i, j] * own * scale[net, j]
+                out[net, i, i] += damping[net] * own * own + shift
+
+    @kernel
+    def recursion(start: int, stop: int, matrices: Floats, positive: Flags) -> None:
         _ = stamp
         size = matrices.shape[1]
         for net in range(start, stop):
-            A = matrices[net]
-            for lo in range(0, size, block):
-                hi = min(lo + block, size)
-                for j in range(lo, hi):
-                    positive[net] &= schur.pivot(A, j, lo)
-                    for i in range(j + 1, size):
-                        schur.column(A, i, j, lo)
-                for i in range(hi, size):
-                    for j in range(hi, i + 1):
-                        schur.complement(A, i, j, lo, hi)
+            A, positive[net] = matrices[net], True
+            for j in range(size):  # as one block: a Schur complement's column is formed when due
+                positive[net] &= schur.pivot(A, j, 0)
+                odd = j + 1 + (size - j - 1) % 4
+                for i in range(j + 1, odd):
+                    schur.column(A, i, j, 0)
+                for i in range(odd, size, 4):
+                    schur.four_of_column(A, i, j)
 
     @kernel
     def substitution(start: int, stop: int, L: Floats, V: Floats, transposed: bool) -> None:
@@ -109,10 +149,10 @@ def _build(stamp: str) -> tuple[Kernel, ...]:
             else:
                 schur.forward(L[net], V[net, k])
 
-    return units, rows, planes, recursion, substitution
+    return units, rows, planes, assembly, scaling, recursion, substitution
 
 
-_units, _rows, _planes, _recursion, _substitution = _build(source_stamp())
+_units, _rows, _planes, _assembly, _scaling, _recursion, _substitution = _build(source_stamp())
 
 
 def coefficient_tables(
@@ -125,9 +165,9 @@ def coefficient_tables(
     batch, m = s.shape
     out = np.empty((batch, rules.TABLES, m, m))
     moments = np.empty((batch, m, rules.MOMENTS))
-    step = max(1, _UNITS_AT_ONCE // m)
+    step, arrays = max(1, _UNITS_AT_ONCE // m), (s, b, directions, rho, moments, out)
     for at in range(0, batch, step):
-        _fill(kind, edges, *(x[at : at + step] for x in (s, b, directions, rho, moments, out)))
+        _fill(kind, edges, *(arrays if batch <= step else (x[at : at + step] for x in arrays)))
     return out, moments
 
 
@@ -147,15 +187,40 @@ def _fill(
     unfinished = np.zeros(rho.shape, dtype=np.bool_)
     seconds = 3e-9 * s.shape[1] * count
     spread(_rows, s.size, seconds, s, rho, moments, coefficients, out, unfinished)
-    pairs = np.flatnonzero(unfinished)
+    pairs = unfinished.ravel().nonzero()[0]
     spread(_planes, pairs.size, 2e-3, pairs, kind, edges, s, b, directions, moments, out)
 
 
-def factor(matrices: Floats, block: int) -> Flags:
+def dense_core(
+    T: Floats,
+    moments: Floats,
+    s: Floats,
+    U: Floats,
+    a: Floats,
+    precision: Floats,
+    starts: entries.Starts,
+    size: int,
+) -> Floats:
+    """The cores, (B, size, size), from the tables."""
+    out = np.empty((len(s), size, size))
+    spread(
+        _assembly, s.size, 1e-9 * size**2 / s.shape[1], T, moments, s, U, a, precision, starts, out
+    )
+    return out
+
+
+def equilibrate(A: Floats, sizes: Floats, damping: Floats, shift: float) -> tuple[Floats, Floats]:
+    """S(A + λI)S + shift·I, and the diagonal of S, which is (sizes + λ)^(−½)."""
+    out, scale = np.empty(A.shape), np.empty(sizes.shape)
+    spread(_scaling, len(A), 1e-9 * A.shape[1] ** 2, A, sizes, damping, shift, out, scale)
+    return out, scale
+
+
+def factor(matrices: Floats) -> Flags:
     """Overwrite each matrix with its Cholesky factor. Return which were positive definite."""
     batch, size = matrices.shape[:2]
-    positive = np.ones(batch, dtype=np.bool_)
-    spread(_recursion, batch, 1e-7 + 2e-10 * size**3, matrices, block, positive)
+    positive = np.empty(batch, dtype=np.bool_)
+    spread(_recursion, batch, 1e-7 + 1e-10 * size**3, matrices, positive)
     return positive
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from numba import cuda, float64
 
-from . import rules, schur, tables
+from . import entries, rules, schur, tables
 from .rules import MAX_TERMS, ORDER
 from .tables import PLANE_SUMS
 
@@ -101,6 +101,29 @@ def _planes(
             if lane == 0:
                 tables.plane_entries(s[net], U[net], sums[0], out[net], i, j)
             cuda.syncthreads()
+
+
+@cuda.jit
+def _assembly(
+    T: Array,
+    moments: Array,
+    s: Array,
+    U: Array,
+    a: Array,
+    precision: Array,
+    at_w: int,
+    at_a: int,
+    at_b: int,
+    at_c: int,
+    out: Array,
+) -> None:
+    """A thread an ordered pair of units."""
+    m, starts = s.shape[1], (at_w, at_a, at_b, at_c)
+    for index in range(cuda.grid(1), s.size * m, cuda.gridsize(1)):
+        net, i, j = index // (m * m), index // m % m, index % m
+        entries.pair(T[net], s[net], U[net], a[net], precision, starts, out[net], i, j)
+        if i == j:
+            entries.bias(moments[net], U[net], a[net], precision, starts, out[net], i)
 
 
 @cuda.jit(device=True)
@@ -199,8 +222,25 @@ def _fill(
     on.run(_planes, s.size, _THREADS, kind, edges, s, b, U, rho, moments, out)
 
 
+def dense_core(
+    on: Launcher,
+    T: Array,
+    moments: Array,
+    s: Array,
+    U: Array,
+    a: Array,
+    precision: Array,
+    starts: entries.Starts,
+    size: int,
+) -> Array:
+    """As `cpu.dense_core`."""
+    out, blocks = on.empty((s.shape[0], size, size)), -(-s.size * s.shape[1] // _THREADS)
+    on.run(_assembly, blocks, _THREADS, T, moments, s, U, a, precision, *starts, out)
+    return out
+
+
 def factor(on: Launcher, matrices: Array, block: int) -> Array:
-    """As `cpu.factor`, with a thread block a network."""
+    """As `cpu.factor`, with a thread block a network, and `block` columns at a time."""
     batch, size = matrices.shape[:2]
     positive = on.empty((batch,))
     if size <= SMALL_TILE:

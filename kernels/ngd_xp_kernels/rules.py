@@ -56,6 +56,9 @@ PARALLEL = 1e-14
 # A pivot of a matrix with unit diagonal counts as zero below this.
 SMALLEST_PIVOT = 1e-14
 
+# A diagonal entry below this has lost digits to underflow, and counts as zero.
+VANISHED = 1e-290
+
 
 def terms_needed(rho: float) -> int:
     """Length of the series for any two units at this correlation, or MAX_TERMS + 1."""

@@ -17,7 +17,7 @@ from .rules import SMALLEST_PIVOT
 Floats = NDArray[np.float64]
 
 
-@register_jitable(forceinline=True, fastmath={"contract"})
+@register_jitable(forceinline=True, fastmath={"reassoc", "contract"})
 def complement(A: Floats, i: int, j: int, lo: int, hi: int) -> None:
     """Remove from entry (i, j) what the factored columns [lo, hi) account for."""
     total = A[i, j]
@@ -41,6 +41,25 @@ def column(A: Floats, i: int, j: int, lo: int) -> None:
     complement(A, i, j, lo, j)
     A[i, j] /= A[j, j]
     A[j, i] = 0.0
+
+
+@register_jitable(forceinline=True, fastmath={"reassoc", "contract"})
+def four_of_column(A: Floats, i: int, j: int) -> None:
+    """`column` with lo = 0, for rows i to i + 3. They share each load of row j."""
+    one, ii, jj = np.uint64(1), np.uint64(i), np.uint64(j)
+    i1 = ii + one
+    i2 = i1 + one
+    i3 = i2 + one
+    t0 = t1 = t2 = t3 = 0.0
+    for k in range(jj):
+        shared = A[jj, k]
+        t0 += A[ii, k] * shared
+        t1 += A[i1, k] * shared
+        t2 += A[i2, k] * shared
+        t3 += A[i3, k] * shared
+    over = 1 / A[jj, jj]
+    for row, total in ((ii, t0), (i1, t1), (i2, t2), (i3, t3)):
+        A[row, jj], A[jj, row] = (A[row, jj] - total) * over, 0.0
 
 
 @register_jitable(fastmath={"reassoc", "contract"})

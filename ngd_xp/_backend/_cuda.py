@@ -103,6 +103,10 @@ class CudaBackend(Backend, ABC):
             return self.vendor_substitute(L[0, ...].mT, V[0, ...].mT, not transposed).mT[None, ...]
         return self.vendor_substitute(L.mT, V.mT, not transposed).mT
 
+    def compiled_core(self, arrays: tuple[Array, ...], starts: tuple[int, ...], size: int) -> Array:
+        gpu, launcher = self.kernels()
+        return gpu.dense_core(launcher, *map(self.contiguous, arrays), starts, size)
+
     def compiled_tables(
         self, kind: int, edges: NDArray[np.float64], s: Array, b: Array, U: Array, rho: Array
     ) -> tuple[Array, Array]:

@@ -54,10 +54,11 @@ class HostBackend(NumpyBackend):
         return function(*arrays)
 
     def ravel(self, x: Array) -> Array:
-        return shards().ravel(x) if sharded(x) else super().ravel(x)
+        *lead, m, n = x.shape
+        return shards().ravel(x) if sharded(x) else x.reshape((*lead, m * n))
 
     def unravel(self, x: Array, m: int, n: int) -> Array:
-        return shards().unravel(x, m, n) if sharded(x) else super().unravel(x, m, n)
+        return shards().unravel(x, m, n) if sharded(x) else x.reshape((*x.shape[:-1], m, n))
 
     def qr(self, x: Array) -> Any:
         return shards().qr(x, basis=True) if sharded(x) else super().qr(x)

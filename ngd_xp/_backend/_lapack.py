@@ -1,4 +1,11 @@
-"""LAPACK on large matrices, in calls short enough for Ctrl-C to be seen."""
+"""LAPACK and BLAS on large matrices, in calls short enough for Ctrl-C to be seen.
+
+Only NumPy's copy is used. SciPy's has threads of its own, which keep spinning after a call and
+halve the speed of the products that follow.
+"""
+
+import functools
+from types import ModuleType
 
 import numpy as np
 
@@ -7,12 +14,18 @@ from ngd_xp_kernels import rules
 from ._portable import Array
 
 _TILE = 2048  # no call does much more than this cubed, which takes a fraction of a second
+_LEAF = 16
+
+
+@functools.cache
+def kernels() -> ModuleType:
+    from ngd_xp_kernels import cpu
+
+    return cpu
 
 
 def _tiled_cholesky(A: Array) -> Array:
     """Factor one large matrix in place, in steps between which Ctrl-C can stop it."""
-    from scipy.linalg import solve_triangular
-
     tiles = [slice(at, at + _TILE) for at in range(0, len(A), _TILE)]
     for done, j in enumerate(tiles):
         for i in tiles[done:]:
@@ -21,13 +34,13 @@ def _tiled_cholesky(A: Array) -> Array:
             if i == j:
                 A[j, j] = np.linalg.cholesky(A[j, j])
             else:
-                A[i, j] = solve_triangular(A[j, j], A[i, j].T, lower=True, check_finite=False).T
+                _by_blocks(A[j, j], A[i, j], transposed=False)
                 A[j, i] = 0
     return A
 
 
 def cholesky(A: Array) -> tuple[Array, Array]:
-    """As `Backend.cholesky`. It uses NumPy's LAPACK, as SciPy's thread pool would fight NumPy's."""
+    """As `Backend.cholesky`."""
     if len(A) > 1 and len(A) * A.shape[-1] ** 3 > _TILE**3:
         return _by_halves(A)
     try:
@@ -49,11 +62,23 @@ def _by_halves(A: Array) -> tuple[Array, Array]:
 
 def substitute(L: Array, V: Array, transposed: bool) -> None:
     """Overwrite each row v of V with L⁻¹v or L⁻ᵀv."""
-    from scipy.linalg import solve_triangular
-
     step = max(64, 2 * _TILE**3 // L.shape[-1] ** 2)
     for factor, rows in zip(L, V, strict=True):
         for some in np.split(rows, range(step, len(rows), step)):
-            some[...] = solve_triangular(
-                factor, some.T, trans=int(transposed), lower=True, check_finite=False
-            ).T
+            _by_blocks(factor, some, transposed)
+
+
+def _by_blocks(L: Array, V: Array, transposed: bool) -> None:
+    """Halve the triangle until the kernel suits it. The rest of the work is matrix products."""
+    if len(L) <= _LEAF:
+        rows = np.array(V[None], order="C")
+        kernels().substitute(np.array(L[None], order="C"), rows, transposed)
+        V[...] = rows[0]
+        return
+    first, second = slice(len(L) // 2), slice(len(L) // 2, None)
+    side = L[second, first]
+    if transposed:
+        first, second = second, first
+    _by_blocks(L[first, first], V[:, first], transposed)
+    V[:, second] -= V[:, first] @ (side if transposed else side.T)
+    _by_blocks(L[second, second], V[:, second], transposed)

@@ -2,26 +2,19 @@
 
 import functools
 import math
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _lapack
+from ._lapack import kernels
 from ._portable import Array, Backend
 
 # benchmarks/crossover.py measures the first of these. The second is an estimate.
-_LAPACK_SIZE = 56  # from this order on, LAPACK factors faster than the Schur kernel
+_LAPACK_SIZE = 700  # from this order on, LAPACK factors faster than the Schur kernel
 _LAPACK_WORK = 2**22  # from this size²·columns on, it substitutes faster for many columns
-_CACHED_ENTRIES = 2**20  # a slab of this many entries stays in cache between two products
-
-
-@functools.cache
-def _kernels() -> ModuleType:
-    from ngd_xp_kernels import cpu
-
-    return cpu
+_CACHED_ENTRIES = 2**18  # a slab of this many entries stays in cache between two products
 
 
 @functools.cache
@@ -45,7 +38,7 @@ class NumpyBackend(Backend):
         return np.asarray(x)
 
     def all_true(self, flags: list[Array]) -> list[bool]:
-        return [bool(flag.all()) for flag in flags]
+        return [np.count_nonzero(flag) == flag.size for flag in flags]  # quicker than all()
 
     def put(self, host: Any, dtype: Any = None) -> Array:
         return np.asarray(host, dtype=np.float64 if dtype is None else dtype)
@@ -85,18 +78,24 @@ class NumpyBackend(Backend):
 
         return erf(x)
 
+    def equilibrate(
+        self, A: Array, sizes: Array, damping: Array, shift: float
+    ) -> tuple[Array, Array]:
+        scaled, scale = kernels().equilibrate(_plain(A), _plain(sizes), _plain(damping), shift)
+        return scaled, scale
+
     def cholesky(self, A: Array, block: int) -> tuple[Array, Array]:
         if A.shape[-1] >= _LAPACK_SIZE:
             return _lapack.cholesky(A)
         A = _plain(A)
-        return A, _kernels().factor(A, block)
+        return A, kernels().factor(A)
 
     def substitute(self, L: Array, V: Array, transposed: bool = False) -> Array:
         solution = np.array(V, order="C")
         if V.shape[1] >= 8 and V.shape[1] * V.shape[2] ** 2 >= _LAPACK_WORK:
             _lapack.substitute(L, solution, transposed)
         else:
-            _kernels().substitute(_plain(L), solution, transposed)
+            kernels().substitute(_plain(L), solution, transposed)
         return solution
 
     def combine(self, K: Array, V: Array, Y: Array, frame: Array, tail: Array) -> Array:
@@ -113,8 +112,11 @@ class NumpyBackend(Backend):
             weights[slab] += Y @ frame[slab]
         return out
 
+    def compiled_core(self, arrays: tuple[Array, ...], starts: tuple[int, ...], size: int) -> Array:
+        return kernels().dense_core(*map(_plain, arrays), starts, size)
+
     def compiled_tables(
         self, kind: int, edges: NDArray[np.float64], s: Array, b: Array, U: Array, rho: Array
     ) -> tuple[Array, Array]:
-        tables, moments = _kernels().coefficient_tables(kind, edges, *map(_plain, (s, b, U, rho)))
+        tables, moments = kernels().coefficient_tables(kind, edges, *map(_plain, (s, b, U, rho)))
         return tables, moments

@@ -174,6 +174,20 @@ class Backend:
             taylor = 1 / (math.factorial(k) * (2 * k + 1)) - square * taylor
         return xp.where(small, 2 / math.sqrt(math.pi) * x * taylor, 1 - self.erfc(x))
 
+    def unit_scale(self, sizes: Array) -> Array:
+        """What takes a diagonal of `sizes` to 1, from both sides."""
+        return (sizes + self.cast(sizes < rules.VANISHED)) ** -0.5
+
+    def equilibrate(
+        self, A: Array, sizes: Array, damping: Array, shift: float
+    ) -> tuple[Array, Array]:
+        """S(A + λI)S + shift·I as a new array, and the diagonal of S = (sizes + λ)^(−½)."""
+        scale = self.unit_scale(sizes + damping[:, None])
+        scaled = A * scale[:, :, None]
+        scaled *= scale[:, None, :]
+        scaled += (damping[:, None] * scale * scale + shift)[..., None] * self.eye(A.shape[-1])
+        return scaled, scale
+
     def cholesky(self, A: Array, block: int) -> tuple[Array, Array]:
         """The lower factors of matrices with unit diagonal, and which were positive definite.
 
@@ -206,6 +220,10 @@ class Backend:
         weights = self.matmul(K, V)
         weights += self.matmul(Y, frame)
         return self.xp.concat([self.ravel(weights), tail], axis=-1)
+
+    def compiled_core(self, arrays: tuple[Array, ...], starts: tuple[int, ...], size: int) -> Array:
+        """The dense core from a kernel, as `cpu.dense_core` takes it, or None if there is none."""
+        return None
 
     def compiled_tables(
         self, kind: int, edges: NDArray[np.float64], s: Array, b: Array, U: Array, rho: Array

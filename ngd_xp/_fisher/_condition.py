@@ -41,24 +41,28 @@ class Verdict:
         if self._single and outside is not None:
             pending.require(outside.scale < _FLOAT32_SCALE, _overflows_float32)
 
-    def _ratio(self, core: Range, outside: Range | None, positive: Array) -> Array:
+    def _reciprocal_condition(self, core: Range, positive: Array) -> Array:
+        """That of the whole matrix, or zero where a factorisation failed."""
         xp, (low, high) = self._pending.backend.xp, core
-        if outside is not None and self._outside is not None:
-            low = xp.minimum(low, outside[0]) * self._pending.backend.cast(self._outside.positive)
-            high = xp.maximum(high, outside[1])
+        valid = low > 0 if positive is None else positive
+        if self._outside is not None:
+            least, greatest = self._outside.extremes()
+            low, high = xp.minimum(low, least), xp.maximum(high, greatest)
+            valid = valid & self._outside.positive
         with np.errstate(all="ignore"):
             ratio = low / high
-        valid = ratio > 0 if positive is None else positive & (ratio > 0)
-        return xp.where(valid, ratio, xp.zeros_like(ratio))
+        return xp.where(valid & (ratio > 0), ratio, xp.zeros_like(ratio))
 
     def proves_sound(self, bounds: Range, positive: Array = None) -> bool:
         """Whether the damping alone settles it, which saves the estimate."""
-        outside = self._outside.bounds(self._damping) if self._outside else None
-        return self._pending.settle(self._ratio(bounds, outside, positive) >= self._doubtful)[0]
+        # The core's lower bound holds for C too, and C's trace is m.
+        sound = bounds[0] > self._doubtful * (bounds[1] + self._structure.core.layout.m)
+        factored = [positive, self._outside.positive if self._outside else None]
+        return all(self._pending.settle(sound, *(flag for flag in factored if flag is not None)))
 
     def give(self, extremes: Range, positive: Array = None, *, warn: bool = True) -> None:
         structure, backend, xp = self._structure, self._pending.backend, self._pending.backend.xp
-        rcond = self._ratio(extremes, self._outside.extremes() if self._outside else None, positive)
+        rcond = self._reciprocal_condition(extremes, positive)
         worst = float(backend.read(xp.min(rcond)))
         singular = worst < SINGULAR
         if worst >= self._doubtful or (not singular and (self._warned or not warn)):

@@ -125,7 +125,9 @@ class Entries:
 
     def _diagonal_with(self, weights: Array) -> Array:
         outputs = self.moment(rules.FF)[..., None] * self.precision
-        bias = self.backend.zeros((self.layout.count, 1)) + self.precision
+        bias = None
+        if "c" in self.layout.trained:
+            bias = self.backend.zeros((self.layout.count, 1)) + self.precision
         return self.layout.join(self.backend, Parts(weights, outputs, self.across, bias))
 
     @functools.cached_property

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._backend import Array, rules
-from .._linalg import ConjugateGradients, Outcome, greatest_eigenvalue, probe, unit_scale
+from .._linalg import ConjugateGradients, Outcome, greatest_eigenvalue, probe
 from ._condition import SINGULAR
 from ._entries import Entries
 from ._preconditioner import Preconditioner
@@ -21,10 +21,10 @@ class Iteration:
         xp, layout = backend.xp, core.layout
         self._precondition = Preconditioner(core, damping)
         self._core, self._damping = self._precondition.core, damping[:, None, None]
-        self.scale = unit_scale(backend, core.sizes + damping[:, None])
+        self.scale = backend.unit_scale(core.sizes + damping[:, None])
         # No eigenvalue exceeds the sum of the greatest ones of the diagonal blocks.
         along = xp.linalg.diagonal(core.K) * core.moment(rules.GGZZ)
-        along = along * unit_scale(backend, core.across + damping[:, None]) ** 2
+        along = along * backend.unit_scale(core.across + damping[:, None]) ** 2
         self._norm = xp.sum(along, axis=-1) + layout.m * (layout.p + 2) + layout.p
 
     def _times(self, V: Array) -> Array:

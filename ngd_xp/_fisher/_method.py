@@ -7,6 +7,7 @@ from .._checks import as_count, as_number, fits
 from ._structure import Structure
 
 _MAX_STEPS = 2000
+_SMALL_CORE = 200  # below this order, the direct method wins on every back end
 
 
 class Method(NamedTuple):
@@ -36,6 +37,8 @@ class Method(NamedTuple):
         limit = self.max_steps or _MAX_STEPS
         if not self.can_factor(structure):
             return limit
+        if structure.core.layout.d < _SMALL_CORE:
+            return 0
         direct, setup, step = seconds(structure, vectors)
         # Giving up after the price of a factorisation at most doubles the time.
         affordable = int((direct - setup) / step)

@@ -109,40 +109,66 @@ class Preconditioner:
         sizes = xp.linalg.diagonal(M.inverse)
         constraints += sizes[..., None] * backend.eye(core.layout.m) * (1 - self._radial.U)
         self._constraints = _factor(backend, constraints, sizes, xp.zeros_like(damping))
-        self._J = J = self._sources(a, mix)
-        self._coupling = J @ (coupling.mT @ self._constraints.root)
-        return (J @ quadratic) @ J.mT + self._coupling @ self._coupling.mT
+        self._coefficients = self._hermite_coefficients(a, mix)
+        self._coupling = coupling.mT @ self._constraints.root
+        quadratic += self._coupling @ self._coupling.mT
+        return self._pull(self._pull(quadratic).mT)
 
-    def _sources(self, a: Array, mix: Array) -> Array:
-        """A row for each radial parameter: its τ, (m,), and its y, (p, r)."""
-        backend, xp, core, layout = self.backend, self.backend.xp, self.core, self._radial.layout
+    def _hermite_coefficients(self, a: Array, mix: Array) -> dict[str, Array]:
+        """For each trained part, (B, m, its size a unit, 1 + p): what it adds to its unit's τ.
+
+        τ holds the coefficient of degree 2 in the chosen mix, and that of degree 1 in each output.
+        """
+        backend, xp, core = self.backend, self.backend.xp, self.core
         g0, g1, g2, g3 = (
-            core.moment(which)[..., None] for which in (rules.G, rules.GZ, rules.G2, rules.G3)
+            core.moment(which)[..., None, None] for which in (rules.G, rules.GZ, rules.G2, rules.G3)
         )
-        s, alive = core.s[..., None], self._radial.U
-        outputs = (backend.eye(layout.p) * xp.sqrt(core.precision))[None, None, ...]
-        # How each part weighs the outputs, and its Hermite coefficients of degrees 1 and 2.
+        s, a, alive = core.s[..., None, None], a[:, :, None, :], self._radial.U[..., None]
+        outputs = backend.eye(core.layout.p) * xp.sqrt(core.precision)
         parts = {
-            "W": (a[:, :, None, :], (g0 + _ROOT2 * g2) * alive, _ROOT2 * g1 + _ROOT3 * g3),
-            "a": (outputs, s * g0, s * g1 / _ROOT2),
-            "b": (a[:, :, None, :], g1, g2),
+            "W": (a * (_ROOT2 * g1 + _ROOT3 * g3), a * (g0 + _ROOT2 * g2) * alive),
+            "a": (outputs * s * g1 / _ROOT2, outputs * s * g0),
+            "b": (a * g2, a * g1),
         }
-        strips, width = [], layout.p * core.layout.n
-        for part in layout.trained:
-            lead = (layout.count, layout.sizes[part])
-            if part == "c":
-                strips.append(backend.zeros((*lead, layout.m + width)))
-                continue
-            weights, first, second = parts[part]
-            tau = xp.sum(weights * mix[:, None, ...], axis=-1) * second
-            tau = tau[..., None] * backend.eye(layout.m)[:, None, :]
-            y = (weights * first[..., None])[..., None] * core.U[:, :, None, None, :]
-            strip = [xp.reshape(tau, (*lead, layout.m)), xp.reshape(y, (*lead, width))]
-            strips.append(xp.concat(strip, axis=-1))
-        return xp.concat(strips, axis=-2)
+        return {
+            part: xp.concat([second @ mix.mT[:, None, ...], first], axis=-1)
+            for part, (second, first) in parts.items()
+            if part in core.layout.trained
+        }
+
+    def _sources(self, t: Array) -> Array:
+        """τ, (B, k, m, 1 + p), for rows of radial parameters."""
+        xp, layout = self.backend.xp, self._radial.layout
+        return sum(
+            xp.sum(
+                xp.reshape(t[..., layout.span(part)], (*t.shape[:2], *each.shape[1:3], 1))
+                * each[:, None, ...],
+                axis=-2,
+            )
+            for part, each in self._coefficients.items()
+        )
+
+    def _pull(self, forces: Array) -> Array:
+        """The transpose of `_sources`, on flat rows. c has no part above degree 0."""
+        backend, xp, layout = self.backend, self.backend.xp, self._radial.layout
+        by_unit = xp.permute_dims(backend.unravel(forces, layout.m, 1 + layout.p), (0, 2, 1, 3))
+        pulls = [
+            backend.ravel(xp.permute_dims(by_unit @ each.mT, (0, 2, 1, 3)))
+            for each in self._coefficients.values()
+        ]
+        if "c" in layout.trained:
+            pulls.append(backend.zeros((*forces.shape[:2], layout.p)))
+        return xp.concat(pulls, axis=-1)
+
+    def _on_units(self, second: Array, y: Array) -> Array:
+        """Flat forces on τ, from those on its degree 2, (B, k, m), and on y, (B, k, p, r)."""
+        backend, xp, U = self.backend, self.backend.xp, self.core.U
+        batch, k, p, r = y.shape
+        first = xp.reshape(xp.reshape(y, (batch, k * p, r)) @ U.mT, (batch, k, p, U.shape[1]))
+        return backend.ravel(xp.concat([second[..., None], first.mT], axis=-1))
 
     def _reduced_form(self, x: Array, root: Array) -> tuple[Array, Array, Array]:
-        """The form in (μ, τ, y) once X is gone: minus its μ block, μ by (τ, y), and the rest."""
+        """The quadratic form that is left in μ and τ: minus its μ block, μ by τ, and τ by τ."""
         backend, xp = self.backend, self.backend.xp
         U, H, w, rho = self.core.U, self._H, self._w, self._radial.rho
         (batch, m, r), p = U.shape, self.core.layout.p
@@ -163,24 +189,26 @@ class Preconditioner:
 
         Uhw, U4 = through_w(U), U[:, :, None, :]
         mu_y = (H[:, :, None, :] * Uhw + U4 * through_w(H)) / 2 - (root @ whitened)[..., None] * U4
-        mu_y, tau_y = (xp.reshape(part, (batch, m, p * r)) for part in (mu_y, -U4 * Uhw))
+        tau_y = -U4 * Uhw
         same = (h[:, :, None, :] * h[:, None, ...]) @ w[:, None, ...] / 2
         same -= (whitened.mT @ whitened)[..., None]
         y_y = same.mT[..., None] * backend.eye(r)[:, None, :]
         y_y += w[:, None, :, None, :] * h[:, :, None, None, :] * h.mT[:, None, :, :, None] / 2
-        y_y = xp.reshape(y_y, (batch, p * r, p * r))
-        rows = [xp.concat(row, axis=-1) for row in ((tau_tau, tau_y), (tau_y.mT, y_y))]
-        return mu_mu, xp.concat([mu_tau, mu_y], axis=-1), xp.concat(rows, axis=-2)
+
+        on_second = self._on_units(tau_tau, tau_y)
+        on_y = self._on_units(backend.ravel(tau_y).mT, xp.reshape(y_y, (batch, p * r, p, r)))
+        quadratic = self._on_units(on_second.mT, backend.unravel(on_y.mT, p, r))
+        return mu_mu, self._on_units(mu_tau, mu_y), quadratic
 
     def __call__(self, V: Array) -> Array:
         if self.rotation is None:
             return self._schur.solve(V)
         backend, xp, layout = self.backend, self.backend.xp, self.core.layout
-        (batch, k), m, r, p = V.shape[:2], layout.m, layout.n, layout.p
+        m, r = layout.m, layout.n
         U, H, w, alpha, inverse = (
             x[:, None, ...] for x in (self.core.U, self._H, self._w, self._alpha, self._inverse)
         )
-        force = xp.reshape(V[..., : m * r], (batch, k, m, r))
+        force = backend.unravel(V[..., : m * r], m, r)
         along = backend.vecdot(force, U)
         force = force - along[..., None] * U
 
@@ -188,19 +216,18 @@ class Preconditioner:
         X, sigma = inverse @ force, H.mT @ force
         sigma = w * (sigma + sigma.mT) / 2
         seen = U @ sigma
-        y = xp.reshape(alpha.mT @ X - (alpha.mT @ H) @ sigma, (batch, k, p * r))
+        y = alpha.mT @ X - (alpha.mT @ H) @ sigma
         drift = (backend.vecdot(X, U) - backend.vecdot(seen, H)) @ self._constraints.root
 
-        pull = xp.concat([backend.vecdot(seen, U), y], axis=-1) @ self._J.mT
-        pull += drift @ self._coupling.mT
+        pull = self._pull(self._on_units(backend.vecdot(seen, U), y) + drift @ self._coupling.mT)
         t = self._schur.solve(xp.concat([along, V[..., m * r :]], axis=-1) - pull)
 
         # The turns again, now with the radial parameters' sources and the multipliers.
-        mu = ((drift + t @ self._coupling) @ self._constraints.root.mT)[..., None]
-        sources = t @ self._J
-        tau, y = sources[..., :m, None], xp.reshape(sources[..., m:], (batch, k, p, r))
-        change = (tau * U - mu * H).mT @ U - (H.mT @ alpha) @ y
+        tau = self._sources(t)
+        mu = ((drift + backend.ravel(tau) @ self._coupling) @ self._constraints.root.mT)[..., None]
+        y = tau[..., 1:].mT @ U
+        change = (tau[..., :1] * U - mu * H).mT @ U - (H.mT @ alpha) @ y
         X -= inverse @ (mu * U + alpha @ y)
         X -= H @ (sigma + w * (change + change.mT) / 2)
         X += (t[..., :m] - backend.vecdot(X, U))[..., None] * U
-        return xp.concat([xp.reshape(X, (batch, k, m * r)), t[..., m:]], axis=-1)
+        return xp.concat([backend.ravel(X), t[..., m:]], axis=-1)

@@ -78,7 +78,10 @@ class Structure:
             "Use fewer units or a smaller batch. Products need no dense core, nor do solves with "
             'method="auto" or "cg".',
         )
-        return self.core.dense()
+        core = self.core
+        arrays = (*core.tables, core.s, core.U, core.a, core.precision)
+        dense = core.backend.compiled_core(arrays, layout.starts, layout.d)
+        return core.dense() if dense is None else dense
 
     def apply(self, V: Array, on_core: Callable[[Array], Array], outside: Array | None) -> Array:
         """Map the rows of V, (B, k, d): by `on_core` in the span, by the m×m `outside` off it."""

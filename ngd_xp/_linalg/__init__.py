@@ -1,7 +1,7 @@
 """Linear algebra that knows nothing of networks: a basis for a span, and two solvers."""
 
 from ._cg import ConjugateGradients, Outcome
-from ._factor import Factor, square_root, unit_scale
+from ._factor import Factor, square_root
 from ._power import greatest_eigenvalue, probe
 from ._span import Basis, Span, normalise, span_of
 
@@ -16,5 +16,4 @@ __all__ = [
     "probe",
     "span_of",
     "square_root",
-    "unit_scale",
 ]

@@ -8,18 +8,10 @@ import numpy as np
 from .._backend import Array, Backend
 from ._power import greatest_eigenvalue, probe
 
-# A diagonal entry below this has lost digits to underflow, and counts as zero.
-_VANISHED = 1e-290
-
-
-def unit_scale(backend: Backend, sizes: Array) -> Array:
-    """What takes a diagonal of `sizes` to 1, from both sides."""
-    return (sizes + backend.cast(sizes < _VANISHED)) ** -0.5
-
 
 def square_root(backend: Backend, A: Array, sizes: Array) -> Array:
     """F with FᵀF = A, which may be singular. `sizes` is A's diagonal, or near it."""
-    xp, scale = backend.xp, unit_scale(backend, sizes)
+    xp, scale = backend.xp, backend.unit_scale(sizes)
     values, vectors = backend.decompose(xp.linalg.eigh, A * scale[:, :, None] * scale[:, None, :])
     return xp.sqrt(backend.at_least(values, 0.0))[:, :, None] * vectors.mT / scale[:, None, :]
 
@@ -35,17 +27,19 @@ class Factor:
 
     @classmethod
     def of(
-        cls, backend: Backend, A: Array, sizes: Array, damping: Array, block: int, shift: float = 0
+        cls,
+        backend: Backend,
+        A: Array,
+        sizes: Array,
+        damping: Array,
+        block: int,
+        shift: float = 0.0,
     ) -> "Factor":
         """Factor A + λI, `block` columns at a time. `sizes` is A's diagonal, or near it.
 
         `shift` is added to the scaled diagonal. It is for preconditioners alone.
         """
-        scale = unit_scale(backend, sizes + damping[:, None])
-        added = damping[:, None] + shift / scale**2 if shift else damping[:, None]
-        scaled = A + added[..., None] * backend.eye(A.shape[-1])
-        scaled *= scale[:, :, None]
-        scaled *= scale[:, None, :]
+        scaled, scale = backend.equilibrate(A, sizes, damping, shift)
         L, positive = backend.cholesky(scaled, block)
         return cls(backend, L, scale, positive)
 
@@ -69,7 +63,7 @@ class Factor:
         return self.root @ self.root.mT
 
     def _sum_of_squares(self, A: Array) -> Array:
-        flat = self.backend.xp.reshape(A, (A.shape[0], A.shape[1] * A.shape[2]))
+        flat = self.backend.ravel(A)
         return self.backend.vecdot(flat, flat)
 
     def inverse_trace(self) -> Array:

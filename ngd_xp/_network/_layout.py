@@ -49,6 +49,11 @@ class Layout:
     def sizes(self) -> dict[str, int]:
         return {part: math.prod(shape) for part, shape in self.shapes.items()}
 
+    @functools.cached_property
+    def starts(self) -> tuple[int, ...]:
+        """Where each of the four parts begins in θ, or −1 if it is not trained."""
+        return tuple(self.span(x).start if x in self.trained else -1 for x in Parts._fields)
+
     @functools.lru_cache(maxsize=64)  # noqa: B019 (layouts are tiny, and this keeps what they cache)
     def with_inputs(self, n: int) -> "Layout":
         return Layout(self.batch, n, self.m, self.outputs, self.trained)

@@ -16,7 +16,7 @@ from numba import cuda, typeof
 
 from ngd_xp_kernels import gpu
 
-KERNELS = ["_units", "_pairs", "_planes", "_substitution"]
+KERNELS = ["_units", "_pairs", "_planes", "_assembly", "_substitution"]
 KERNELS += ["_small_recursion", "_large_recursion", "_global_recursion"]
 
 
@@ -32,6 +32,8 @@ def signatures():
     on = Recorder(np.zeros, np.asarray, 0, 1)
     shapes = [(9,), (2, 3), (2, 3), (2, 3, 3), (2, 3, 3)]
     gpu.coefficient_tables(on, 0, *map(np.zeros, shapes))
+    shapes = [(2, 8, 3, 3), (2, 3, 13), (2, 3), (2, 3, 3), (2, 3, 1), (1,)]
+    gpu.dense_core(on, *map(np.zeros, shapes), (0, 9, 12, -1), 15)
     for order in (gpu.SMALL_TILE, gpu.LARGE_TILE, gpu.LARGE_TILE + 1):
         gpu.factor(on, np.zeros((2, order, order)), 3)
     gpu.substitute(on, np.zeros((2, 3, 3)), np.zeros((2, 4, 3)), True)

@@ -49,6 +49,8 @@ def test_a_batch_over_several_slices_and_a_short_grid(arrays, monkeypatch):
 )
 def test_factor_and_substitution(arrays, monkeypatch, batch, order, block):
     """In a batch of several, the last matrix is singular."""
+    monkeypatch.setattr("ngd_xp._backend._numpy._LAPACK_SIZE", 77)
+    monkeypatch.setattr("ngd_xp._backend._numpy._LAPACK_WORK", 35 * 77**2)
     if arrays.name == "simulated" and batch == 32:  # the same kernel, at a size that simulates fast
         batch = 2
         monkeypatch.setattr("ngd_xp._backend._cuda._BUSY_BATCH", batch)
