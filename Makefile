@@ -19,8 +19,9 @@ ASV_OPTIONS = --show-stderr --bench '$(BENCH)'
 demo: $(VENV)/.base
 	$(BIN)/ngd-xp demo
 
+# Two processes with a BLAS thread each, as spinning threads would slow both.
 test: $(VENV)/.test $(VENV)/.ptx
-	$(BIN)/python -m pytest -q
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 test-simulator: $(VENV)/.test
 	NUMBA_ENABLE_CUDASIM=1 $(BIN)/python -m pytest -q tests --cuda=simulated

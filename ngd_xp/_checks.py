@@ -95,8 +95,9 @@ def as_floats(
             "Move one of them; nothing is copied between libraries or devices implicitly."
         )
     elif sharded(value):
-        shards().check(name, value)
-        array = value.astype(_host_array(name, np.empty(0, value.dtype)).dtype)
+        array = (
+            shards().checked(name, value).astype(_host_array(name, np.empty(0, value.dtype)).dtype)
+        )
         array = array if lazy else backend.gather(array)
     elif home is NUMPY:
         array = _host_array(name, value)

@@ -167,7 +167,8 @@ def train(
     if sharded(net._parts.W):
         raise TypeError(
             "train takes Dask arrays for x and z, but needs W in memory. Build the network from "
-            "W.compute(), or step it yourself with net.gradient and fisher(net).solve."
+            "W.compute(), or step it yourself with net.gradient and fisher(net).solve, and "
+            "persist each new θ."
         )
     backend, xp, layout = net._backend, net._backend.xp, net._layout
     epochs, tol = as_count("epochs", epochs), as_number("tol", tol, zero=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ._backend import Array, Backend
-from ._network import Data, Parts, Perceptron, predict
+from ._backend import Array, Backend, sharded
+from ._network import Data, Parts, Perceptron
 
 # Whitening gives a direction weights of 1/spread, which magnify the rounding of the raw inputs.
 # A direction is used only if its spread is this many times that rounding.
@@ -57,6 +57,7 @@ def _principal_axes(backend: Backend, x: Array) -> tuple[Array, Array]:
 
 class _Inputs(NamedTuple):
     white: Array  # (B, N, k), with zero columns past the rank
+    mixer: Array  # as in Data: if it is not None, `white` has yet to be multiplied by it
     mean: Array  # (B, 1, n)
     whitener: Array  # (B, n, k): white = (x − mean) @ whitener
     colourer: Array  # (B, n, k): its inverse, transposed, on the directions that are used
@@ -78,8 +79,10 @@ def _whiten(backend: Backend, x: Array, centre: bool) -> _Inputs:
     least = xp.sqrt((floor * shrink) ** 2 @ axes**2) + _MARGIN_FLOAT64 * 2.0**-52
     used = backend.cast(spread > least)
     to_white = axes * (used / (spread + (1 - used)))
+    lazy = sharded(x)  # a lazy product would be formed again on every pass, in O(Nn²)
     return _Inputs(
-        white=backend.cast(backend.matmul(x, to_white), dtype),
+        white=backend.cast(x if lazy else backend.matmul(x, to_white), dtype),
+        mixer=to_white if lazy else None,
         mean=mean,
         whitener=shrink.mT * to_white,
         colourer=(sizes * varies).mT * axes * (used * spread),
@@ -108,7 +111,8 @@ class Whitened:
         fixed = None
         if backend.read(xp.any(inputs.rank < layout.n)):  # the start may use the other directions
             whole = backend.matmul(backend.cast(data.x) - inputs.mean, W.mT)
-            fixed = backend.cast(whole - backend.cast(inputs.white) @ white_W.mT, dtype)
+            seen = white_W.mT if inputs.mixer is None else inputs.mixer @ white_W.mT
+            fixed = backend.cast(whole - backend.cast(inputs.white) @ seen, dtype)
 
         # G grows as a², so bring the a that training will end with to a size near 1.
         z = backend.cast(data.z)
@@ -122,7 +126,7 @@ class Whitened:
             c=(c - centre[:, 0, :]) / scale[:, 0, :],
         )
         z = backend.cast((z - centre) / scale, dtype)
-        white_data = Data(backend, inputs.white, z, fixed)
+        white_data = Data(backend, inputs.white, z, fixed, inputs.mixer)
         return cls(net, net._with_parts(white, dtype), white_data, inputs, scale)
 
     def aligned(self) -> tuple[Perceptron, Array]:
@@ -134,7 +138,7 @@ class Whitened:
         backend, xp, net = self.net._backend, self.net._backend.xp, self.net
         a, c, trained = net._parts.a, net._parts.c[:, None, :], net._layout.trained
         without_c = net._parts._replace(c=xp.zeros_like(net._parts.c))
-        output = predict(without_c, net.activation, backend, self.data.x, self.data.fixed)
+        output = self.data.outputs(without_c, net.activation)
         loss = _energy(backend, output + c - self.data.z) / (2 * output.shape[1])
         if "a" in trained:
             wanted = self.data.z if "c" in trained else self.data.z - c

@@ -96,6 +96,21 @@ def test_a_singular_matrix_raises_even_for_a_vector_in_its_range(changes, activa
     assert_close(G.solve(v, 1e-3, "cg"), np.linalg.solve(dense + 1e-3 * np.eye(len(v)), v))
 
 
+@pytest.mark.parametrize("norm", [1e-2, 1e-3, 1e-5])
+def test_nearly_linear_units_are_singular(norm):
+    parts = draw(40, 24)
+    G = ngd.fisher(ngd.Perceptron(**parts | {"W": norm * parts["W"]}))
+    for method in ("schur", "cg"):
+        with pytest.raises(ngd.SingularFisherError, match="small weights"):
+            G.inverse(method=method)
+
+
+def test_the_default_is_as_accurate_as_a_direct_solve():
+    G, x = ngd.fisher(ngd.Perceptron.random(40, 24, rng=0)), normal(42 * 24, 4)
+    direct, iterated = (np.linalg.norm(G.solve(G @ x, method=m) - x) for m in ("schur", "cg"))
+    assert iterated < 3 * direct
+
+
 def test_a_wide_singular_network_in_a_batch(arrays):
     parts = draw(6, 9, batch=(3,))
     parts["W"][2, :, 7], parts["b"][2, 7] = -parts["W"][2, :, 1], -parts["b"][2, 1]
@@ -144,7 +159,9 @@ def test_falling_short_is_an_error_with_the_residual(arrays):
         G.solve(v, 1e-3, "cg", max_steps=2)
     with pytest.raises(np.linalg.LinAlgError, match="may be singular"):
         G.inverse(0, "cg", max_steps=2)
-    with pytest.raises(ngd.ConvergenceError, match=r"residual of \d\.\de-1\d, short of tol=1e-20"):
+    with pytest.raises(
+        ngd.ConvergenceError, match=r"residual of \d\.\de-1\d\. Raise damping=, or raise tol="
+    ):
         G.solve(v, 1e-3, "cg", tol=1e-20)
 
 

@@ -141,7 +141,7 @@ def table(collinear=False, rows=300):
 )
 def test_training_on_chunked_rows(data, batch, options):
     (x, z), net = data, ngd.Perceptron(**draw(4, 2, "Wabc", batch=batch))
-    chunked = da.from_array(x, chunks=(2 * len(x) // 3, 3)), da.from_array(z, chunks=70)
+    chunked = da.from_array(x, chunks=((0, len(x) - 2, 0, 2), 3)), da.from_array(z, chunks=70)
     local, result = (
         ngd.train(net, *data, epochs=3, progress=False, **options) for data in (data, chunked)
     )
@@ -150,6 +150,22 @@ def test_training_on_chunked_rows(data, batch, options):
     assert_array_equal(result.rank, local.rank)
     assert_close(lazy(result.net(chunked[0])), local.net(x), 1e-9)
     assert_close(net.gradient(x, chunked[1]), net.gradient(x, z))
+
+
+def test_empty_chunks_on_any_axis():
+    net, x = ngd.Perceptron([[0.5]]), normal(3, 1)
+    assert_close(lazy(ngd.fisher(net) @ da.ones(1, chunks=((1, 0),))), ngd.fisher(net) @ [1])
+    assert_close(lazy(net(da.from_array(x, chunks=((0, 3), (0, 1))))), net(x))
+
+
+def test_float32_rows():
+    x, z = (part.astype(np.float32) for part in table())
+    net = ngd.Perceptron(**{name: part.astype(np.float32) for name, part in draw(4, 2).items()})
+    local, result = (
+        ngd.train(net, rows, z, epochs=2, progress=False) for rows in (x, da.from_array(x, 200))
+    )
+    assert result.net.dtype == result.loss.dtype == np.float32
+    assert_close(result.loss, local.loss, 1e-4)
 
 
 def test_divergence_on_chunked_rows():

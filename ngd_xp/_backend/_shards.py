@@ -20,7 +20,8 @@ Sizes = tuple[int, ...]
 _FAN_IN = 8
 
 
-def check(name: str, x: Array) -> None:
+def checked(name: str, x: Array) -> Array:
+    """`x` without empty chunks, on which Dask's reshapes and reductions fail."""
     if type(x._meta) is not np.ndarray:
         raise TypeError(
             f"{name} is a Dask array of {type(x._meta).__name__} chunks. Only plain NumPy chunks "
@@ -28,6 +29,7 @@ def check(name: str, x: Array) -> None:
         )
     if np.isnan(x.shape).any():
         raise ValueError(f"{name} has chunks of unknown size. Call {name}.compute_chunk_sizes().")
+    return x.rechunk(tuple(sizes_of(axis, x) for axis in range(x.ndim)))
 
 
 def sizes_of(axis: int, *arrays: Array) -> Sizes:

@@ -18,6 +18,7 @@ _FLOAT32_SCALE = 1e12  # its square, over SINGULAR, still fits
 
 # Distances between units, relative to their size. The least eigenvalue can fall as the sixth power.
 _SAME, _CLOSE = 1e-14, 0.2
+_SMALL_NORM = 0.05
 _MOST_CAUSES = 4
 
 Range = tuple[Array, Array]  # a least and a greatest eigenvalue for each network
@@ -115,6 +116,8 @@ def _causes(structure: Structure, index: int) -> Iterator[str]:
     yield from exact
     if exact:
         return
+    if not relu and (s < _SMALL_NORM).any():
+        yield f"small weights make {_units(s < _SMALL_NORM)} nearly linear"
     yield from (f"{units} are nearly {relation}" for _, units, relation in pairs[:2])
     if not pairs or core.layout.m > net._layout.n:
         yield (

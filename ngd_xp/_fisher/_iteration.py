@@ -3,12 +3,12 @@
 import numpy as np
 
 from .._backend import Array, rules
-from .._linalg import ConjugateGradients, Outcome, greatest_eigenvalue, probe
+from .._linalg import ConjugateGradients, Factor, Outcome, greatest_eigenvalue, probe
 from ._condition import SINGULAR
 from ._entries import Entries
 from ._preconditioner import Preconditioner
 
-_TOLERANCE = 1e-13
+_TOLERANCE = 1e-15
 # A random vector's share along a null direction is about 1/√d, which is far above this.
 _PROBE_TOLERANCE = 1e-8
 
@@ -20,7 +20,7 @@ class Iteration:
         backend = self.backend = core.backend
         xp, layout = backend.xp, core.layout
         self._precondition = Preconditioner(core, damping)
-        self._core, self._damping = self._precondition.core, damping[:, None, None]
+        self._core, self._damping = core, damping[:, None, None]
         self.scale = backend.unit_scale(core.sizes + damping[:, None])
         # No eigenvalue exceeds the sum of the greatest ones of the diagonal blocks.
         along = xp.linalg.diagonal(core.K) * core.moment(rules.GGZZ)
@@ -38,20 +38,9 @@ class Iteration:
         )
         return solver.solve(V, tol, steps, strict=strict, flat=flat)
 
-    def _rotate(self, V: Array, rotation: Array) -> Array:
-        xp, layout, lead = self.backend.xp, self._core.layout, tuple(V.shape[:2])
-        size = layout.sizes["W"]
-        X = xp.reshape(V[..., :size], (*lead, layout.m, layout.n)) @ rotation[:, None, ...]
-        return xp.concat([xp.reshape(X, (*lead, size)), V[..., size:]], axis=-1)
-
     def solve(self, V: Array, tol: float | None, steps: int) -> Outcome:
         """With no `tol`, go on to the accuracy of a direct solve."""
-        rotation = self._precondition.rotation
-        V = V if rotation is None else self._rotate(V, rotation)
-        outcome = self._run(V, tol or _TOLERANCE, steps, strict=tol is not None)
-        if rotation is None:
-            return outcome
-        return outcome._replace(x=self._rotate(outcome.x, rotation.mT))
+        return self._run(V, tol or _TOLERANCE, steps, strict=tol is not None)
 
     def bounds(self, damping: Array) -> tuple[Array, Array]:
         """As `Factor.bounds`."""
@@ -71,5 +60,11 @@ class Iteration:
             quotient = backend.vecdot(x, self._times(outcome.x) * scale) / backend.vecdot(x, x)
             low = xp.where(quotient < outcome.least, quotient, outcome.least)[:, 0]
             high = greatest_eigenvalue(backend, lambda X: self._times(X * scale) * scale, start)
+        if not backend.all_true([outcome.converged])[0]:
+            # No diagonal block has a lower eigenvalue than the whole, and this one can be factored.
+            radial = self._precondition.radial
+            block = Factor.of(backend, radial.dense(), radial.sizes, self._damping[:, 0, 0], 1)
+            least = xp.where(block.positive, block.extremes()[0], xp.zeros_like(low))
+            low = xp.where(least < low, least, low)
         decided = outcome.converged | ~(low >= SINGULAR * high)[:, None]
         return outcome._replace(converged=decided), (low, high)

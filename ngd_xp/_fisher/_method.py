@@ -48,7 +48,7 @@ class Method(NamedTuple):
 def _usual_steps(structure: Structure) -> float:
     """A rough fit to the step counts in docs/performance.md."""
     layout = structure.net._layout
-    return 10 + 130 * math.sqrt(layout.m) / layout.n if "W" in layout.trained else 2
+    return 12 + 150 * math.sqrt(layout.m) / layout.n if "W" in layout.trained else 2
 
 
 def seconds(structure: Structure, vectors: int) -> tuple[float, float, float]:

@@ -65,10 +65,7 @@ def _separated(backend: Backend, x: Array) -> Iterator[Array]:
 
 
 class Preconditioner:
-    """Call it on rows (B, k, d) of the core's parameters, in the coordinates of `self.core`.
-
-    Those are the given coordinates times `rotation`, which is None if W is frozen.
-    """
+    """Call it on rows (B, k, d) of the core's parameters."""
 
     def __init__(self, core: Entries, damping: Array) -> None:
         backend = self.backend = core.backend
@@ -78,8 +75,8 @@ class Preconditioner:
             (*layout.batch, layout.d, layout.d),
             "Use fewer units or outputs, or a smaller batch.",
         )
-        self.core, self.rotation = core, None
-        self._radial = radial = _Radial(core)
+        self._core = core
+        self.radial = radial = _Radial(core)
         schur = radial.dense()
         if "W" in layout.trained:
             schur += self._eliminate_turns(damping)
@@ -87,7 +84,7 @@ class Preconditioner:
 
     def _eliminate_turns(self, damping: Array) -> Array:
         """Set up the moves across each wᵢ. Return what removing them adds to the radial block."""
-        backend, xp, core, rho = self.backend, self.backend.xp, self.core, self._radial.rho
+        backend, xp, core, rho = self.backend, self.backend.xp, self._core, self.radial.rho
         a = core.a * xp.sqrt(core.precision)
         curved = a * core.moment(rules.GZ)[..., None]
         # Degree 2 is exact for the one mix of outputs that holds most of it.
@@ -98,16 +95,16 @@ class Preconditioner:
 
         M = _factor(backend, core.C - beta * beta.mT * rho, core.across, damping)
         P = M.root.mT @ (beta * core.U)
-        squares, self.rotation = backend.decompose(xp.linalg.eigh, P.mT @ P)
-        self.core = core.along(core.U @ self.rotation)
+        squares, self._rotation = backend.decompose(xp.linalg.eigh, P.mT @ P)
+        self._U = core.U @ self._rotation
         x = backend.at_least(squares, 0.0) + 0.5
         self._w = 1 / (x[:, :, None] + x[:, None, :])
-        self._H = _ROOT2 * (M.root @ (P @ self.rotation))
+        self._H = _ROOT2 * (M.root @ (P @ self._rotation))
         self._alpha, self._inverse = alpha, M.inverse
 
         constraints, coupling, quadratic = self._reduced_form(x, M.root)
         sizes = xp.linalg.diagonal(M.inverse)
-        constraints += sizes[..., None] * backend.eye(core.layout.m) * (1 - self._radial.U)
+        constraints += sizes[..., None] * backend.eye(core.layout.m) * (1 - self.radial.U)
         self._constraints = _factor(backend, constraints, sizes, xp.zeros_like(damping))
         self._coefficients = self._hermite_coefficients(a, mix)
         self._coupling = coupling.mT @ self._constraints.root
@@ -119,11 +116,11 @@ class Preconditioner:
 
         τ holds the coefficient of degree 2 in the chosen mix, and that of degree 1 in each output.
         """
-        backend, xp, core = self.backend, self.backend.xp, self.core
+        backend, xp, core = self.backend, self.backend.xp, self._core
         g0, g1, g2, g3 = (
             core.moment(which)[..., None, None] for which in (rules.G, rules.GZ, rules.G2, rules.G3)
         )
-        s, a, alive = core.s[..., None, None], a[:, :, None, :], self._radial.U[..., None]
+        s, a, alive = core.s[..., None, None], a[:, :, None, :], self.radial.U[..., None]
         outputs = backend.eye(core.layout.p) * xp.sqrt(core.precision)
         parts = {
             "W": (a * (_ROOT2 * g1 + _ROOT3 * g3), a * (g0 + _ROOT2 * g2) * alive),
@@ -138,7 +135,7 @@ class Preconditioner:
 
     def _sources(self, t: Array) -> Array:
         """τ, (B, k, m, 1 + p), for rows of radial parameters."""
-        xp, layout = self.backend.xp, self._radial.layout
+        xp, layout = self.backend.xp, self.radial.layout
         return sum(
             xp.sum(
                 xp.reshape(t[..., layout.span(part)], (*t.shape[:2], *each.shape[1:3], 1))
@@ -150,7 +147,7 @@ class Preconditioner:
 
     def _pull(self, forces: Array) -> Array:
         """The transpose of `_sources`, on flat rows. c has no part above degree 0."""
-        backend, xp, layout = self.backend, self.backend.xp, self._radial.layout
+        backend, xp, layout = self.backend, self.backend.xp, self.radial.layout
         by_unit = xp.permute_dims(backend.unravel(forces, layout.m, 1 + layout.p), (0, 2, 1, 3))
         pulls = [
             backend.ravel(xp.permute_dims(by_unit @ each.mT, (0, 2, 1, 3)))
@@ -162,7 +159,7 @@ class Preconditioner:
 
     def _on_units(self, second: Array, y: Array) -> Array:
         """Flat forces on τ, from those on its degree 2, (B, k, m), and on y, (B, k, p, r)."""
-        backend, xp, U = self.backend, self.backend.xp, self.core.U
+        backend, xp, U = self.backend, self.backend.xp, self._U
         batch, k, p, r = y.shape
         first = xp.reshape(xp.reshape(y, (batch, k * p, r)) @ U.mT, (batch, k, p, U.shape[1]))
         return backend.ravel(xp.concat([second[..., None], first.mT], axis=-1))
@@ -170,8 +167,8 @@ class Preconditioner:
     def _reduced_form(self, x: Array, root: Array) -> tuple[Array, Array, Array]:
         """The quadratic form that is left in μ and τ: minus its μ block, μ by τ, and τ by τ."""
         backend, xp = self.backend, self.backend.xp
-        U, H, w, rho = self.core.U, self._H, self._w, self._radial.rho
-        (batch, m, r), p = U.shape, self.core.layout.p
+        U, H, w, rho = self._U, self._H, self._w, self.radial.rho
+        (batch, m, r), p = U.shape, self._core.layout.p
 
         mu_mu, mu_tau, tau_tau = self._inverse * rho, xp.zeros_like(rho), -rho * rho
         for omega in _separated(backend, x):
@@ -201,14 +198,13 @@ class Preconditioner:
         return mu_mu, self._on_units(mu_tau, mu_y), quadratic
 
     def __call__(self, V: Array) -> Array:
-        if self.rotation is None:
+        if "W" not in self._core.layout.trained:
             return self._schur.solve(V)
-        backend, xp, layout = self.backend, self.backend.xp, self.core.layout
+        backend, xp, layout = self.backend, self.backend.xp, self._core.layout
         m, r = layout.m, layout.n
-        U, H, w, alpha, inverse = (
-            x[:, None, ...] for x in (self.core.U, self._H, self._w, self._alpha, self._inverse)
-        )
-        force = backend.unravel(V[..., : m * r], m, r)
+        arrays = (self._U, self._H, self._w, self._alpha, self._inverse, self._rotation)
+        U, H, w, alpha, inverse, rotation = (x[:, None, ...] for x in arrays)
+        force = backend.unravel(V[..., : m * r], m, r) @ rotation
         along = backend.vecdot(force, U)
         force = force - along[..., None] * U
 
@@ -230,4 +226,4 @@ class Preconditioner:
         X -= inverse @ (mu * U + alpha @ y)
         X -= H @ (sigma + w * (change + change.mT) / 2)
         X += (t[..., :m] - backend.vecdot(X, U))[..., None] * U
-        return xp.concat([backend.ravel(X), t[..., m:]], axis=-1)
+        return xp.concat([backend.ravel(X @ rotation.mT), t[..., m:]], axis=-1)

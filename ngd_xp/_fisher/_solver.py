@@ -62,23 +62,30 @@ class Solver:
             return None
         verdict.give(extremes, warn=finished)
         if not finished:
-            self._give_up(outcome, " for a test vector, so the matrix may be singular")
+            self._give_up(outcome, steps, " for a test vector, so the matrix may be singular")
         return iteration
 
     def _finished(self, outcome: Outcome) -> bool:
         return self.structure.core.backend.all_true([outcome.converged])[0]
 
-    def _give_up(self, outcome: Outcome, detail: str) -> NoReturn:
+    def _give_up(
+        self, outcome: Outcome, steps: int, detail: str, tol: float | None = None
+    ) -> NoReturn:
         backend, xp = self.structure.core.backend, self.structure.core.backend.xp
         failed = backend.cast(~outcome.converged)
         index = int(backend.read(xp.argmax(xp.max(failed, axis=1))))
         residual = float(backend.read(xp.max(outcome.residual[index, :] * failed[index, :])))
-        direct = Method().can_factor(self.structure)
+        remedies = {
+            "raise damping=": True,
+            "raise max_steps=": outcome.steps >= steps,
+            f"raise tol= from {tol}": tol is not None,
+            'pass method="schur"': Method().can_factor(self.structure),
+        }
+        advice = ", or ".join(remedy for remedy, helps in remedies.items() if helps)
         raise ConvergenceError(
             f"Conjugate gradients stopped{self.structure.core.layout.locate(index)} after "
             f"{outcome.steps} step{'' if outcome.steps == 1 else 's'} at a relative residual of "
-            f"{residual:.1e}{detail}. Raise damping=, max_steps= or tol="
-            + (', or pass method="schur".' if direct else ".")
+            f"{residual:.1e}{detail}. {advice.capitalize()}."
         )
 
     def _on_core(self, V: Array) -> Array:
@@ -91,7 +98,7 @@ class Solver:
             if not method.can_factor(self.structure):
                 if self._verdict is None:
                     return outcome.x  # every iterate points downhill
-                self._give_up(outcome, f", short of tol={method.tol:g}" if method.tol else "")
+                self._give_up(outcome, steps, "", method.tol)
             self._iteration = None
         return self.factor().solve(V)
 

@@ -1,5 +1,6 @@
 """Preconditioned conjugate gradients on stacks of right-hand sides, the rows of (B, k, size)."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from .._backend import Array, Backend
 
 _ROUNDING = 2.0**-50  # times ‖A‖‖x‖: a residual that a direct solve could also leave
+_FIRST_PASS, _REFINEMENT = 1e-14, 1e-2  # the most that a pass tries to shrink the residual by
 
 
 class Outcome(NamedTuple):
@@ -60,21 +62,26 @@ class ConjugateGradients:
             X, R, steps = xp.zeros_like(V), V, 0
             error = relative(R)
             active, least = error > tol, xp.full_like(error, xp.inf)
-            while True:  # rounding parts the updated residual from the true one, so start again
+            # Rounding parts the updated residual from the true one, so later passes refine X.
+            for refining in itertools.chain([False], itertools.repeat(True)):
+                goal = backend.at_least(
+                    error * _REFINEMENT if refining else error * _FIRST_PASS, tol
+                )
                 change, taken, least = self._descend(
-                    R, active, least, flat, lambda R: relative(R) > tol, max_steps - steps
+                    R, active, least, flat, relative, goal, max_steps - steps
                 )
                 X, steps = X + change, steps + taken
                 R = V - self.times(X)
                 previous, error = error, relative(R)
-                converged = error <= tol
+                converged = finished = error <= tol
                 if not strict:
                     floor = _ROUNDING * self.norm[:, None] * length(X / scale)
-                    converged |= (length(R * scale) <= floor) & (least > flat)
-                active = ~converged & (error < previous / 2) & (least > flat)
+                    converged = finished | ((length(R * scale) <= floor) & (least > flat))
+                active = active & ~(converged if refining else finished)
+                active = active & (error < previous / 2) & (least > flat)
                 if steps >= max_steps or backend.all_true([~active])[0]:
-                    X = X * units[1] * units[0]
-                    return Outcome(X, steps, error, converged, least)
+                    break
+            return Outcome(X * units[1] * units[0], steps, error, converged, least)
 
     def _descend(
         self,
@@ -82,7 +89,8 @@ class ConjugateGradients:
         active: Array,
         least: Array,
         flat: float,
-        unfinished: Callable[[Array], Array],
+        relative: Callable[[Array], Array],
+        goal: Array,
         max_steps: int,
     ) -> tuple[Array, int, Array]:
         """Run from zero on the `active` rows. A finished row stands still, whatever the rest do."""
@@ -105,7 +113,7 @@ class ConjugateGradients:
             distance = xp.where(active, energy / curvature, zero)[..., None]
             X += distance * P
             R = R - distance * Q
-            active = active & unfinished(R)
+            active = active & (relative(R) > goal)
         return X, max_steps, least
 
 

@@ -70,6 +70,7 @@ class Data:
     x: Array
     z: Array
     fixed: Array = None  # (B, N, m): a part of h that the parameters do not move
+    mixer: Array = None  # (1 or B, n, k): the network's inputs are x @ mixer, which is not formed
 
     @classmethod
     def checked(cls, x: Any, z: Any, layout: Layout, backend: Backend, dtype: Any) -> "Data":
@@ -90,17 +91,25 @@ class Data:
         z = xp.reshape(z, (*x.shape[:2], layout.p))
         return cls(backend, backend.cast(x, dtype), backend.cast(z, dtype))
 
+    def _on_x(self, parts: Parts) -> Parts:
+        W = parts.W if self.mixer is None else self.backend.cast(parts.W) @ self.mixer.mT
+        return Parts(*(self.backend.cast(part, self.x.dtype) for part in parts._replace(W=W)))
+
+    def outputs(self, parts: Parts, activation: AnyActivation) -> Array:
+        return predict(self._on_x(parts), activation, self.backend, self.x, self.fixed)
+
     def evaluate(
         self, parts: Parts, activation: AnyActivation, layout: Layout
     ) -> tuple[Array, Array]:
         """The mean of ½‖f − z‖², (B,), and its gradient, (B, d)."""
-        backend, x = self.backend, self.x
-        parts = Parts(*(backend.cast(part, x.dtype) for part in parts))
+        backend, x, parts = self.backend, self.x, self._on_x(parts)
         share = functools.partial(_share, parts, activation, backend, x.shape[1])
         if sharded(parts.W):
             loss, *gradient = share(_beside(x, parts.W), backend.gather(self.z), self.fixed)
         else:
             loss, *gradient = backend.total(share, 1, x, self.z, *_optional(self.fixed))
+        if self.mixer is not None:
+            gradient[0] = backend.cast(gradient[0] @ self.mixer, x.dtype)
         return loss, layout.join(backend, Parts(*gradient))
 
 

@@ -194,6 +194,8 @@ class Perceptron:
     def with_parameters(self, theta: Any) -> "Perceptron":
         """The same model with the parameters `theta`, (..., d).
 
+        A Dask array stays lazy. In a loop, persist it first, or each step repeats all before it.
+
         Examples
         --------
         >>> Perceptron([[1.0, 2.0]], b=[0.0, 0.0]).with_parameters([5, 6, 7, 8]).b
