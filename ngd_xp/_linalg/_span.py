@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import Array, Backend
+from ._factor import Factor
 
 # A basis taken from WᵀW loses a factor 1/sin² of the least angle between a unit and the span of
 # the others. These are the most that it may lose.
@@ -63,15 +64,13 @@ def normalise(backend: Backend, rows: Array) -> tuple[Array, Array]:
 
 def _from_gram(backend: Backend, rows: Array) -> tuple[Span, Array]:
     """The span by way of WᵀW, and the factor of accuracy that each unit loses that way."""
-    xp, m = backend.xp, rows.shape[1]
+    xp, (batch, m, _) = backend.xp, rows.shape
     gram = backend.inner(rows, rows)
     squares = xp.linalg.diagonal(gram)
-    norms = xp.sqrt(squares)
-    L, positive = backend.cholesky(gram / (norms[:, :, None] * norms[:, None, :]), m)
-    columns = backend.substitute(L, backend.eye(m) + backend.zeros(L.shape))
-    usable = positive[:, None] & (squares > _SMALLEST_SQUARE)
-    loss = backend.vecdot(columns, columns) / backend.cast(usable)
-    return Span(norms, L, Basis(backend, rows, columns.mT / norms[:, None, :])), loss
+    factor = Factor.of(backend, gram, squares, backend.zeros((batch,)), m)
+    usable = factor.positive[:, None] & (squares > _SMALLEST_SQUARE)
+    loss = backend.vecdot(factor.root, factor.root) * squares / backend.cast(usable)
+    return Span(xp.sqrt(squares), factor.L, Basis(backend, rows, factor.root.mT)), loss
 
 
 def span_of(backend: Backend, rows: Array, decide: Callable[..., list[bool]]) -> Span:
