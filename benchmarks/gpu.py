@@ -5,6 +5,7 @@ import numpy as np
 import ngd_xp as ngd
 
 from .common import median_seconds
+from .crossover import direct_or_iterative
 
 DAMPING = 1e-4
 
@@ -58,3 +59,4 @@ if __name__ == "__main__":
     name = cupy.cuda.runtime.getDeviceProperties(device.id)["name"].decode()
     print(f"{name}; CuPy {cupy.__version__}")
     report(cupy, device.synchronize)
+    direct_or_iterative(cupy, device.synchronize)

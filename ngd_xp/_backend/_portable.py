@@ -48,7 +48,7 @@ class Backend:
     device: Any
 
     steps_a_read: ClassVar[int] = 1  # how often an iteration asks whether it has finished
-    # Seconds for an array call, an entry of a pass and a flop, fitted to `benchmarks.crossover`.
+    # Seconds for a call, an entry of a pass and a flop. `benchmarks.crossover` checks them.
     costs: ClassVar[tuple[float, float, float]] = (1.5e-6, 1e-9, 2e-11)
 
     def __str__(self) -> str:

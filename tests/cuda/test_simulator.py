@@ -9,6 +9,7 @@ from pathlib import Path
 # `make test-simulator` runs them all, which takes too long for every commit.
 CHOSEN = [
     "tests/cuda/test_kernels.py",
+    "tests/test_cg.py::test_against_the_definition[simulated-outputs]",
     "tests/test_network.py::test_a_network_cannot_change",
     "tests/test_operator.py::test_float32_stays_float32",
     "tests/test_operator.py::test_an_empty_batch_gives_empty_results",
