@@ -8,7 +8,7 @@ import ngd_xp as ngd
 from ngd_xp._fisher._structure import Structure
 from tests.models import MODELS, assert_close, build, dampings, draw, reference
 from tests.reference import definition
-from tests.test_singular import SINGULAR, close_units, network
+from tests.test_singular import SINGULAR, network
 
 
 def normal(*shape):
@@ -116,29 +116,6 @@ def test_a_wide_singular_network_in_a_batch(arrays):
     parts["W"][2, :, 7], parts["b"][2, 7] = -parts["W"][2, :, 1], -parts["b"][2, 1]
     with pytest.raises(ngd.SingularFisherError, match=r"index 2.*units 1 and 7 are opposite"):
         ngd.fisher(build(arrays, parts)).inverse(method="cg")
-
-
-def test_the_verdict_follows_the_true_condition():
-    verdicts = set()
-    for gap in np.geomspace(1, 1e-4, 25):
-        dense = definition.fisher(**close_units(gap))
-        scale = 1 / np.sqrt(np.diag(dense))
-        values = np.linalg.eigvalsh(dense * np.outer(scale, scale))
-        rcond, G = values[0] / values[-1], ngd.fisher(ngd.Perceptron(**close_units(gap)))
-        if rcond > 3e-10:
-            v = normal(len(dense))
-            assert_close(G.solve(v, method="cg"), np.linalg.solve(dense, v), 1e-14 / rcond)
-            verdicts.add("silent")
-        elif 3e-13 < rcond < 3e-11:
-            with pytest.warns(ngd.IllConditionedWarning) as caught:
-                G.inverse(method="cg").trace()
-            assert [warning.filename for warning in caught] == [__file__]
-            verdicts.add("warning")
-        elif rcond < 3e-14:
-            with pytest.raises(ngd.SingularFisherError, match="nearly equal"):
-                G.inverse(method="cg")
-            verdicts.add("error")
-    assert verdicts == {"silent", "warning", "error"}
 
 
 def test_weak_parameters_and_extreme_vectors_are_solved_too():

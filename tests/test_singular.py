@@ -97,7 +97,8 @@ def close_units(gap, n=4, dtype=np.float64):
     return {name: part.astype(dtype) for name, part in parts.items()}
 
 
-def test_the_verdict_follows_the_true_condition():
+@pytest.mark.parametrize("method", ["schur", "cg"])
+def test_the_verdict_follows_the_true_condition(method):
     verdicts = set()
     for gap in np.geomspace(1, 1e-4, 25):
         dense = definition.fisher(**close_units(gap))
@@ -105,16 +106,17 @@ def test_the_verdict_follows_the_true_condition():
         values = np.linalg.eigvalsh(dense * np.outer(scale, scale))
         rcond, G = values[0] / values[-1], ngd.fisher(ngd.Perceptron(**close_units(gap)))
         if rcond > 3e-10:
-            G.inverse()
+            v = np.random.default_rng(1).normal(size=len(dense))
+            assert_close(G.solve(v, method=method), np.linalg.solve(dense, v), 1e-14 / rcond)
             verdicts.add("silent")
         elif 3e-13 < rcond < 3e-11:
             with pytest.warns(ngd.IllConditionedWarning, match=r"about \de-1[0-3]") as caught:
-                G.inverse()
-            assert caught[0].filename == __file__
+                G.inverse(method=method).trace()
+            assert [warning.filename for warning in caught] == [__file__]
             verdicts.add("warning")
         elif rcond < 3e-14:
             with pytest.raises(ngd.SingularFisherError, match="nearly equal"):
-                G.inverse()
+                G.inverse(method=method)
             verdicts.add("error")
     assert verdicts == {"silent", "warning", "error"}
 
