@@ -7,7 +7,7 @@ from .._checks import as_count, as_number, fits
 from ._structure import Structure
 
 _MAX_STEPS = 2000
-_SMALL_CORE = 200  # below this order, the direct method wins on every back end
+_SMALL_CORE = 200  # below this order, the direct method is taken with no estimate
 
 
 class Method(NamedTuple):

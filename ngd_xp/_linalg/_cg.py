@@ -64,9 +64,7 @@ class ConjugateGradients:
             active, least = error > tol, xp.full_like(error, xp.inf)
             # Rounding parts the updated residual from the true one, so later passes refine X.
             for refining in itertools.chain([False], itertools.repeat(True)):
-                goal = backend.at_least(
-                    error * _REFINEMENT if refining else error * _FIRST_PASS, tol
-                )
+                goal = backend.at_least(error * (_REFINEMENT if refining else _FIRST_PASS), tol)
                 change, taken, least = self._descend(
                     R, active, least, flat, relative, goal, max_steps - steps
                 )
