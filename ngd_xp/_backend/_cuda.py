@@ -23,7 +23,7 @@ class CudaBackend(Backend, ABC):
     """Everything but the calls into an array library, so that it also runs on a simulator."""
 
     steps_a_read = 2
-    costs = (1.5e-5, 1e-11, 5e-14)  # estimates for an H100
+    costs = (1.5e-5, 1e-11, 5e-14)  # on an H200 they choose rightly up to m = 64, at least
 
     @abstractmethod
     def kernels(self) -> tuple[ModuleType, Any]:
