@@ -8,6 +8,8 @@ from .common import median_seconds
 from .crossover import direct_or_iterative
 
 DAMPING = 1e-4
+SHAPES = [(1, 1_000, m, 1) for m in (32, 64, 80, 96, 112, 127)]
+SHAPES += [(1, 32, 128, 1), (64, 100, 40, 1), (1_024, 100, 20, 1)]
 
 
 def problem(xp, batch, n, m):
@@ -59,4 +61,4 @@ if __name__ == "__main__":
     name = cupy.cuda.runtime.getDeviceProperties(device.id)["name"].decode()
     print(f"{name}; CuPy {cupy.__version__}")
     report(cupy, device.synchronize)
-    direct_or_iterative(cupy, device.synchronize)
+    direct_or_iterative(cupy, device.synchronize, SHAPES)

@@ -119,11 +119,13 @@ def test_many_inputs(arrays, dtype, tolerance):
         return np.concatenate([(frame @ v[:12].reshape(3, 4, 2)).reshape(-1, 2), v[12:]])
 
     large = {name: x.astype(dtype) for name, x in (parts | {"W": frame @ parts["W"]}).items()}
-    step = ngd.fisher(build(arrays, large)).solve(arrays.put(hide(v).astype(dtype)), damping=0.01)
+    inverse = ngd.fisher(build(arrays, large)).inverse(damping=0.01)
+    step, single = (inverse @ arrays.put(x.astype(dtype)) for x in (hide(v), hide(v)[:, 0]))
     expected = hide(np.linalg.solve(definition.fisher(**parts) + 0.01 * np.eye(18), v))
     assert arrays.get(step).dtype == dtype
     assert_close(arrays.get(step)[:-6], expected[:-6], tolerance)
     assert_close(arrays.get(step)[-6:], expected[-6:], tolerance)
+    assert_close(arrays.get(single)[:-6], expected[:-6, 0], tolerance)
 
 
 def test_long_float32_sums_of_equal_terms(arrays):
