@@ -6,8 +6,8 @@ import ngd_xp as ngd
 
 from .common import median_seconds
 from .crossover import direct_or_iterative
+from .suites.harness import DAMPING, solve
 
-DAMPING = 1e-4
 SHAPES = [(1, 1_000, m, 1) for m in (32, 64, 80, 96, 112, 127)]
 SHAPES += [(1, 32, 128, 1), (64, 100, 40, 1), (1_024, 100, 20, 1)]
 
@@ -39,8 +39,8 @@ def report(xp, synchronize, inputs=10_000_000, networks=100_000, wide=(100_000, 
         return 1e3 * median_seconds(finished, 9)
 
     def row(label, net, g, target):
-        time = milliseconds(lambda: ngd.fisher(net).solve(g, damping=DAMPING))
-        step = ngd.fisher(net).solve(g, damping=DAMPING)
+        time = milliseconds(lambda: solve(net, g))
+        step = solve(net, g)
         residual = xp.linalg.norm(ngd.fisher(net) @ step + DAMPING * step - g) / xp.linalg.norm(g)
         print(f"{label:48}{time:10.1f}{target:12}{float(residual):10.0e}")
 

@@ -9,11 +9,11 @@ import time
 import tracemalloc
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
 
 import ngd_xp as ngd
 
 from .common import machine, median_seconds
+from .side_by_side.problem import cholesky_solve, damp
 from .suites.harness import DAMPING, problem, solve
 from .suites.startup import NewProcess
 
@@ -52,13 +52,9 @@ def four_products(net, g):
 
 def against_dense(n=1_000, m=8):
     net, g = problem(np, n, m)
-    dense = np.asfortranarray(ngd.fisher(net).to_dense())
-    dense[np.diag_indices_from(dense)] += DAMPING
-
-    def dense_solve():
-        return cho_solve(cho_factor(dense, lower=True, check_finite=False), g, check_finite=False)
-
-    ours, baseline = in_turns((lambda: solve(net, g), 1001), (dense_solve, 1), turns=5)
+    dense = damp(ngd.fisher(net).to_dense())
+    calls = (lambda: solve(net, g), 1001), (lambda: cholesky_solve(dense, g), 1)
+    ours, baseline = in_turns(*calls, turns=5)
     yield f"{ours * 1e3:.3f} ms; dense Cholesky {baseline * 1e3:,.0f} ms"
     yield f"{baseline / ours:,.0f} times faster (target 5,000); residual {residual(net, g):.0e}"
 

@@ -9,7 +9,8 @@ import numpy as np
 
 import ngd_xp as ngd
 
-from .problem import cholesky_solve, damp, population_answer, problem, structured_solve
+from ..suites.harness import solve
+from .problem import cholesky_solve, damp, population_answer, problem
 
 
 class Row(NamedTuple):
@@ -34,7 +35,7 @@ def timed(call, budget):
 
 def _methods(net, g, samples):
     """Names and calls. What is made here, a baseline's matrix or its samples, is not timed."""
-    yield "ngd_xp, from the weights", lambda: structured_solve(net, g)
+    yield "ngd_xp, from the weights", lambda: solve(net, g)
 
     dense = damp(ngd.fisher(net).to_dense())
     yield "dense Cholesky, matrix ready-made", lambda: cholesky_solve(dense, g)

@@ -7,16 +7,12 @@ from scipy.linalg import cho_factor, cho_solve
 
 import ngd_xp as ngd
 
-DAMPING = 1e-4
+from ..suites.harness import DAMPING
 
 
 def problem(n, m):
     rng = np.random.default_rng(0)
     return ngd.Perceptron.random(n, m, rng=rng), rng.normal(size=(n + 2) * m)
-
-
-def structured_solve(net, g):
-    return ngd.fisher(net).solve(g, damping=DAMPING)
 
 
 def damp(G):

@@ -7,8 +7,9 @@ import numpy as np
 
 import ngd_xp as ngd
 
+from ..suites.harness import solve
 from .comparison import timed
-from .problem import cholesky_solve, damp, problem, structured_solve
+from .problem import cholesky_solve, damp, problem
 
 FITTED = 3  # slopes use this many of the largest sizes, where fixed costs matter least
 
@@ -37,11 +38,11 @@ def _traced(call):
 
 def _structured(n, m, budget):
     net, g = problem(n, m)
-    structured_solve(net, g)
+    solve(net, g)
     # The operator keeps the weights, so they are made under the trace and count as its storage.
     storage = _traced(lambda: ngd.fisher(problem(n, m)[0]))[1]
-    working = _traced(lambda: structured_solve(net, g))[2]
-    return n, storage, timed(lambda: structured_solve(net, g), budget)[1], working
+    working = _traced(lambda: solve(net, g))[2]
+    return n, storage, timed(lambda: solve(net, g), budget)[1], working
 
 
 def _dense(n, m, budget):

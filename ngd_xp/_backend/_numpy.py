@@ -12,10 +12,8 @@ from ._lapack import kernels
 from ._portable import Array, Backend
 
 # benchmarks/crossover.py measures the first of these. The second is an estimate.
-_LAPACK_SIZE = 700  # from this order on, LAPACK factors faster than the Schur kernel
-_LAPACK_WORK = (
-    2**22
-)  # from this size²·columns on, substitution by blocks is faster for many columns
+_LAPACK_SIZE = 700  # from this order on, LAPACK takes over from the Schur kernel
+_LAPACK_WORK = 2**22  # from this size²·columns on, many columns are substituted by blocks
 _CACHED_ENTRIES = 2**18  # a slab of this many entries stays in cache between two products
 
 

@@ -42,6 +42,7 @@ class Backend:
     """An array namespace and a device. Subclasses replace operations with faster ones.
 
     Matrices are stacks with one leading batch axis, and right-hand sides are their rows.
+    Several calls do little here, and exist so that `HostBackend` can take Dask arrays in them.
     """
 
     xp: Any
@@ -106,7 +107,7 @@ class Backend:
         return self.xp.all(self.xp.isfinite(x))
 
     def gather(self, x: Array) -> Array:
-        """`x` in memory, if it is lazy. This and the next seven calls also take sharded arrays."""
+        """`x` in memory, if it is lazy."""
         return x
 
     def transposed(self, x: Array) -> Array:

@@ -139,9 +139,8 @@ def qr(x: Array, *, basis: bool) -> tuple[Array, Array]:
 
 def normal(rng: np.random.Generator, shape: Sizes, sizes: Sizes, dtype: Any) -> Array:
     """Lazy draws from N(0, 1), cut along the last axis."""
-    chunks = (*((size,) for size in shape[:-1]), sizes)
     generator = da.random.default_rng(int(rng.integers(2**63)))
-    return generator.standard_normal(shape, chunks=chunks).astype(dtype)
+    return generator.standard_normal(shape, chunks=_whole_but(shape, -1, sizes)).astype(dtype)
 
 
 def repeat(values: Array, counts: Array, sizes: Sizes) -> Array:

@@ -3,7 +3,7 @@
 from ._cg import ConjugateGradients, Outcome
 from ._factor import Factor, square_root
 from ._power import greatest_eigenvalue, probe
-from ._span import Basis, Span, normalise, span_of
+from ._span import Basis, Span, span_of
 
 __all__ = [
     "Basis",
@@ -12,7 +12,6 @@ __all__ = [
     "Outcome",
     "Span",
     "greatest_eigenvalue",
-    "normalise",
     "probe",
     "span_of",
     "square_root",

@@ -52,7 +52,7 @@ class Span(NamedTuple):
     basis: Basis | None  # None where r = n, and the basis is the inputs' own
 
 
-def normalise(backend: Backend, rows: Array) -> tuple[Array, Array]:
+def _normalise(backend: Backend, rows: Array) -> tuple[Array, Array]:
     """The norms and directions of float64 rows, however small or large they are."""
     xp = backend.xp
     largest = xp.max(xp.abs(rows), axis=-1, keepdims=True)
@@ -83,7 +83,7 @@ def span_of(backend: Backend, rows: Array, decide: Callable[..., list[bool]]) ->
     xp, (batch, m, n) = backend.xp, rows.shape
     with np.errstate(all="ignore"):
         if n <= m:
-            norms, directions = normalise(backend, backend.cast(backend.gather(rows)))
+            norms, directions = _normalise(backend, backend.cast(backend.gather(rows)))
             decide(norms)
             return Span(norms, directions, None)
         single = rows.dtype == xp.float32 and m * n >= _FLOAT32_ENTRIES
@@ -97,4 +97,4 @@ def span_of(backend: Backend, rows: Array, decide: Callable[..., list[bool]]) ->
             return _from_gram(backend, backend.cast(rows))[0]
         Q, R = backend.qr(backend.transposed(backend.cast(rows)))
         identity = xp.broadcast_to(backend.eye(m), (batch, m, m))
-        return Span(*normalise(backend, R.mT), Basis(backend, backend.transposed(Q), identity))
+        return Span(*_normalise(backend, R.mT), Basis(backend, backend.transposed(Q), identity))
