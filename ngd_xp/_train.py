@@ -14,7 +14,7 @@ from ._checks import as_count, as_number
 from ._errors import DivergenceError
 from ._network import Data, Perceptron, check_network
 from ._tables import TRAINED_RANGE
-from ._whitening import Whitened
+from ._training._whitened import Whitened
 from .optim import DampedNaturalGradient, Optimizer, _within_range
 
 _WINDOW = 10  # epochs over which the stopping rule compares the loss

@@ -1,0 +1,93 @@
+"""Move a fitting problem to white inputs and targets of size 1, and move its solution back."""
+
+from dataclasses import dataclass
+
+from .._backend import Array, Backend
+from .._network import Data, Parts, Perceptron
+from .._whitening import WhiteInputs, average, column_means, greatest_size, whiten
+
+# An output this many times the size of the targets is shrunk before training.
+_OVERSHOOT = 4.0
+
+
+def _energy(backend: Backend, x: Array) -> Array:
+    return backend.gather(backend.xp.sum(x * x, axis=(1, 2)))
+
+
+@dataclass(frozen=True)
+class Whitened:
+    """`net` on `data` is the same function as `original` on the raw data, shifted and scaled."""
+
+    original: Perceptron
+    net: Perceptron
+    data: Data
+    inputs: WhiteInputs
+    scale: Array  # (B, 1, 1), of the targets
+
+    @classmethod
+    def of(cls, net: Perceptron, data: Data) -> "Whitened":
+        """Centre the inputs only if b is trained, and the targets only if c is."""
+        backend, xp, layout = net._backend, net._backend.xp, net._layout
+        dtype = data.x.dtype
+        W, a, b, c = (backend.cast(part) for part in net._parts)
+        inputs = whiten(backend, data.x, "b" in layout.trained)
+        white_W = W @ inputs.colourer
+        fixed = None
+        if backend.read(xp.any(inputs.rank < layout.n)):  # the start may use the other directions
+            whole = backend.matmul(backend.cast(data.x) - inputs.mean, W.mT)
+            seen = white_W.mT if inputs.mixer is None else inputs.mixer @ white_W.mT
+            fixed = backend.cast(whole - backend.cast(inputs.white) @ seen, dtype)
+
+        # G grows as a², so bring the a that training will end with to a size near 1.
+        z = backend.cast(data.z)
+        centre = column_means(backend, z, "c" in layout.trained)
+        size = greatest_size(backend, z - centre if "a" in layout.trained else a)
+        scale = 2 ** xp.round(xp.log2(xp.where(size > 0, size, xp.ones_like(size))))
+        white = Parts(
+            W=white_W,
+            a=a / scale,
+            b=b + xp.sum(W * inputs.mean, axis=-1),
+            c=(c - centre[:, 0, :]) / scale[:, 0, :],
+        )
+        z = backend.cast((z - centre) / scale, dtype)
+        white_data = Data(backend, inputs.white, z, fixed, inputs.mixer)
+        return cls(net, net._with_parts(white, dtype), white_data, inputs, scale)
+
+    def aligned(self) -> tuple[Perceptron, Array]:
+        """`net` with its output brought to the targets' level and size, and its loss before.
+
+        Steps would close such a gap by saturating the units, from which training does not recover.
+        The loss cannot rise, and only trained parts move.
+        """
+        backend, xp, net = self.net._backend, self.net._backend.xp, self.net
+        a, c, trained = net._parts.a, net._parts.c[:, None, :], net._layout.trained
+        without_c = net._parts._replace(c=xp.zeros_like(net._parts.c))
+        output = self.data.outputs(without_c, net.activation)
+        loss = _energy(backend, output + c - self.data.z) / (2 * output.shape[1])
+        if "a" in trained:
+            wanted = self.data.z if "c" in trained else self.data.z - c
+            have = output - column_means(backend, output, "c" in trained)
+            ratio = xp.sqrt(_energy(backend, wanted) / _energy(backend, have))
+            gain = xp.where(ratio < 1 / _OVERSHOOT, ratio, xp.ones_like(ratio))[:, None, None]
+            a, output = gain * a, gain * output
+        if "c" in trained:
+            c = average(backend, self.data.z - output)
+        return net._with_parts(net._parts._replace(a=a, c=c[:, 0, :]), net.dtype), loss
+
+    def restore(self, net: Perceptron) -> Perceptron:
+        """The raw network. Frozen parts, and directions that the data lack, keep their values."""
+        backend, xp = net._backend, net._backend.xp
+        W, _, b, c = (backend.cast(part) for part in self.original._parts)
+        dW, _, db, dc = (
+            backend.cast(new) - backend.cast(old)
+            for new, old in zip(net._parts, self.net._parts, strict=True)
+        )
+        dW = dW @ self.inputs.whitener.mT
+        raw = Parts(
+            W=W + dW,
+            a=backend.cast(net._parts.a) * self.scale,
+            b=b + db - xp.sum(dW * self.inputs.mean, axis=-1),
+            c=c + dc * self.scale[:, 0, :],
+        )
+        trained = {name: getattr(raw, name) for name in net._layout.trained}
+        return self.original._with_parts(self.original._parts._replace(**trained), net.dtype)
