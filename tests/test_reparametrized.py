@@ -97,7 +97,7 @@ def test_the_check_holds_at_any_scale(function, derivative, alpha):
 
     assert model(derivative).parameters == alpha
     with pytest.raises(ValueError, match="Column 0 of jacobian does not match"):
-        model(lambda x: 1.05 * derivative(x) + 1e-6 * (alpha == 0))
+        model(lambda x: 1.05 * derivative(x) + 1e-8 * (alpha == 0))
 
 
 @pytest.mark.parametrize(
