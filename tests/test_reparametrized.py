@@ -56,11 +56,11 @@ def test_angles_have_the_known_matrix_and_bound():
 
 
 def test_angles_keep_their_dtype_and_pass_the_check_of_the_jacobian(arrays):
-    alpha = np.float32([[0.3, 1000.0, -2.0], [0.0, 1.0, 2.0]])
+    alpha = np.float32([[-0.6, 1000.0], [0.0, 1.5]])
     angles = Angles(arrays.put(alpha), activation="erf")
     general = Reparametrized(angles._build, angles._jacobian, angles.parameters)
     assert_close(arrays.get(angles.net.W), np.stack([np.cos(alpha), np.sin(alpha)], axis=1), 1e-6)
-    assert_close(arrays.get(general.fisher()), arrays.get(angles.fisher()), 1e-6)
+    assert_close(*(arrays.get(x.gradient([1, 2], 3)) for x in (general, angles)), 1e-6)
     results = (angles.fisher(), angles.cramer_rao_bound(), angles.gradient([1, 2], 3))
     assert [arrays.get(x).dtype for x in results] == [np.float32] * 3
 

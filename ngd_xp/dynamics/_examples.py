@@ -1,0 +1,99 @@
+"""Draw examples from a teacher."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from .._backend import Array, on_device
+from .._checks import Pending, as_count, as_generator, as_positive
+from .._network import Data
+from ._pair import Model, check_model, network_of
+
+_ENTRIES_AT_ONCE = 2**20  # of the inputs, the noise and the hidden units, over the batch
+
+
+class _Source:
+    """The random numbers go example by example, so that a cut between examples changes none."""
+
+    def __init__(self, teacher: Model, noise_std: Any, rng: Any) -> None:
+        check_model("teacher", teacher)
+        self._net, self._backend = network_of(teacher), teacher._backend
+        pending, shape = Pending(self._backend), (teacher._layout.p,)
+        noise_std = as_positive("noise_std", noise_std, pending, shape, "output", zero=True)
+        pending.settle(noise_std >= 0)
+        self._noise_std, self._rng = self._backend.cast(noise_std, teacher.dtype), as_generator(rng)
+
+    @on_device
+    def take(self, rows: int) -> tuple[Array, Array]:
+        net, backend, xp = self._net, self._backend, self._backend.xp
+        layout, n = net._layout, net._layout.n
+        normal = self._rng.standard_normal((rows, layout.count, n + layout.p))
+        normal = xp.permute_dims(backend.put(normal, net.dtype), (1, 0, 2))
+        x, noise = normal[..., :n], normal[..., n:] * self._noise_std
+        z = Data(backend, x, noise).outputs(net._parts, net.activation) + noise
+        return layout.unflatten(backend, x), xp.reshape(z, (*layout.batch, rows, *layout.outputs))
+
+
+@on_device
+def draw(teacher: Model, rows: int, noise_std: Any = 0.0, rng: Any = None) -> tuple[Array, Array]:
+    """Examples x ~ N(0, I) and z = teacher(x) + N(0, σ²).
+
+    Parameters
+    ----------
+    teacher : Perceptron or Reparametrized
+        One network, or a batch in which each gets independent examples.
+    rows : int
+        N, the number of examples.
+    noise_std : float or array, (p,)
+        σ: a number, or one per output. It does not change which x are drawn.
+    rng : seed or numpy.random.Generator, optional
+        A generator goes on where the last call left it.
+
+    Returns
+    -------
+    x : array, (..., N, n)
+        It may be a strided view.
+    z : array, (..., N) or (..., N, p)
+
+    Examples
+    --------
+    >>> import ngd_xp as ngd
+    >>> x, z = draw(ngd.Perceptron.random(5, 3, rng=0), 100, noise_std=0.1, rng=1)
+    >>> x.shape, z.shape
+    ((100, 5), (100,))
+    """
+    return _Source(teacher, noise_std, rng).take(as_count("rows", rows))
+
+
+@on_device
+def stream(
+    teacher: Model,
+    rows: int,
+    noise_std: Any = 0.0,
+    rng: Any = None,
+    *,
+    batch_rows: int | None = None,
+) -> Iterator[tuple[Array, Array]]:
+    """The examples of `draw` as an iterator of (x, z) batches, each drawn when it is asked for.
+
+    However they are cut, x is the same, and z is the same to rounding.
+
+    Parameters
+    ----------
+    teacher, rows, noise_std, rng
+        As for `draw`. `rows` counts all batches together.
+    batch_rows : int, optional
+        The examples in each batch but the last. By default a batch holds about a million numbers.
+
+    Examples
+    --------
+    >>> import ngd_xp as ngd
+    >>> [x.shape for x, z in stream(ngd.Perceptron.random(5, 3), 100, batch_rows=40)]
+    [(40, 5), (40, 5), (20, 5)]
+    """
+    source, rows = _Source(teacher, noise_std, rng), as_count("rows", rows)
+    if batch_rows is None:
+        layout = teacher._layout
+        entries = max(1, layout.count) * (layout.n + layout.m + layout.p)
+        batch_rows = max(1, _ENTRIES_AT_ONCE // entries)
+    step = as_count("batch_rows", batch_rows, least=1)
+    return (source.take(min(step, rows - done)) for done in range(0, rows, step))

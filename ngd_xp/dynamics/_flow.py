@@ -1,0 +1,85 @@
+"""The ordinary and the natural gradient flow of a student."""
+
+import dataclasses
+from typing import Any
+
+from .._backend import NUMPY, Array
+from ._integrate import FlowResult, integrate
+from ._pair import Model, Pair
+from ._population import check_natural, field, loss_and_gradient
+
+
+def flow(
+    student: Model,
+    teacher: Model,
+    times: Any,
+    *,
+    natural: bool = False,
+    damping: float = 0.0,
+    stop_loss: float | None = None,
+    tol: float = 1e-8,
+    max_steps: int = 2_000,
+) -> FlowResult:
+    """Follow dθ/dt = −v(θ) from the student at t = 0, where v is its `mean_field`.
+
+    These are the paper's (54) and (55) with η = σ = 1. Another rate η only rescales time.
+
+    Parameters
+    ----------
+    student, teacher : Perceptron or Reparametrized
+        As for `population_loss`, but one network each, on NumPy arrays.
+    times : array, (T,)
+        The increasing times, none negative, at which to report. They do not set the steps.
+    natural, damping
+        As for `mean_field`.
+    stop_loss : float, optional
+        Stop when the population loss has fallen to this. Keep it well above the loss's rounding.
+    tol : float
+        The relative error allowed in each step. A smaller distance from a saddle is not resolved.
+    max_steps : int
+        The most steps that the solver may take. A flow to the teacher takes a few hundred.
+
+    Returns
+    -------
+    FlowResult
+
+    Raises
+    ------
+    SingularFisherError
+        If the natural flow reaches a singular matrix. `damping` keeps it regular.
+    ConvergenceError
+        If the flow stalls, diverges or needs more steps. Both errors give the time reached.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ngd_xp.dynamics import Angles
+    >>> student, teacher = Angles([0.5, 2.0]), Angles([0, 3 * np.pi / 4])
+    >>> result = flow(student, teacher, [0, 100], natural=True, stop_loss=1e-6, tol=1e-5)
+    >>> result.stopped, result.times.round(1)
+    (True, array([0. , 5.8]))
+    """
+    pair = Pair.checked(student, teacher)
+    check_natural(natural, damping)
+    student, teacher = pair.student, pair.teacher
+    if student._backend is not NUMPY:
+        raise TypeError(
+            f"flow needs NumPy arrays, but the student's are of {student._backend}. Build both "
+            "networks from NumPy arrays, or take your own steps along mean_field."
+        )
+    if student._layout.batch:
+        raise ValueError(
+            f"flow needs one student, but got a batch of shape {student._layout.batch}. Call it "
+            "for each, or take your own steps along mean_field."
+        )
+
+    def velocity(theta: Array) -> Array:
+        return field(student._with_flat(theta), teacher, natural, damping)[0]
+
+    def loss(theta: Array) -> float:
+        return float(loss_and_gradient(student._with_flat(theta), teacher)[0][0])
+
+    result = integrate(velocity, loss, student.parameters, times, stop_loss, tol, max_steps)
+    return dataclasses.replace(
+        result, parameters=result.parameters.astype(pair.dtype), loss=result.loss.astype(pair.dtype)
+    )

@@ -1,0 +1,156 @@
+"""Integrate dθ/dt = −field(θ) for any model with a flat NumPy θ."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._backend import NUMPY, Array
+from .._checks import as_count, as_floats, as_number
+from .._errors import (
+    ConvergenceError,
+    IllConditionedWarning,
+    SingularFisherError,
+    warn_ill_conditioned,
+)
+
+_LEAST_TOL = 1e-13  # SciPy's solvers go no lower than 100 roundings
+_IMPLICIT_SIZE = 500  # past this, a Jacobian by differences costs more than it saves
+
+
+@dataclass(frozen=True, eq=False)
+class FlowResult:
+    """A trajectory, as `flow` returns it.
+
+    Attributes
+    ----------
+    times : array, (T,)
+        The times asked for. If `stopped`, those before the stop, and then the time of the stop.
+    parameters : array, (T, d)
+        The student's parameters at each time.
+    loss : array, (T,)
+        The population loss at each time.
+    stopped : bool
+        Whether the loss fell to `stop_loss`.
+    """
+
+    times: Array
+    parameters: Array
+    loss: Array
+    stopped: bool
+
+
+def _check_times(times: Any) -> Array:
+    times = np.array(as_floats("times", times, NUMPY, np.float64), dtype=np.float64)
+    if times.ndim != 1 or times.size == 0:
+        raise ValueError(
+            f"times must have shape (T,) with T ≥ 1; got {times.shape}. For the end alone, pass "
+            "it in a list."
+        )
+    if times[0] < 0 or (np.diff(times) <= 0).any():
+        raise ValueError("times must increase, and not be negative: the flow starts at t = 0.")
+    return times
+
+
+class _Progress:
+    """An event that never occurs. The solver asks it after each step, so it can count them."""
+
+    def __init__(self, max_steps: int) -> None:
+        self.time, self._steps, self._max_steps = 0.0, 0, max_steps
+
+    def __call__(self, time: float, theta: Array) -> float:
+        if self._steps and time <= self.time:
+            raise ConvergenceError("its step fell to rounding level")
+        if self._steps > self._max_steps:
+            raise ConvergenceError(f"it needs more than max_steps={self._max_steps} steps")
+        self.time, self._steps = time, self._steps + 1
+        return 1.0
+
+
+def _solve(
+    field: Callable[[Array], Array],
+    start: Array,
+    times: Array,
+    events: list[Any],
+    tol: float,
+    max_steps: int,
+) -> Any:
+    from scipy.integrate import solve_ivp
+
+    def velocity(time: float, theta: Array) -> Array:
+        v = field(theta.copy())
+        if not np.isfinite(v).all():
+            raise ConvergenceError("the field is not finite")
+        return -v
+
+    progress, size = _Progress(max_steps), min(np.abs(start).max(), 1.0) or 1.0
+    try:
+        solution = solve_ivp(
+            velocity,
+            (0.0, times[-1]),
+            start,
+            method="LSODA" if start.size <= _IMPLICIT_SIZE else "DOP853",
+            t_eval=times,
+            events=[*events, progress],
+            rtol=tol,
+            atol=max(1e-3 * tol * size, 1e-15),
+        )
+        if not solution.success:
+            raise ConvergenceError(solution.message)
+    except SingularFisherError as error:
+        raise SingularFisherError(
+            f"The flow ran into a singularity after t = {progress.time:.6g}. {error}"
+        ) from None
+    except (ConvergenceError, ValueError) as error:
+        raise ConvergenceError(
+            f"The flow could not be followed past t = {progress.time:.6g}: "
+            f"{str(error).rstrip('.')}. A natural flow that stalls is near a singularity, and "
+            "needs a larger damping=. Otherwise end it earlier, or raise tol= or max_steps=."
+        ) from error
+    return solution
+
+
+def integrate(
+    field: Callable[[Array], Array],
+    loss: Callable[[Array], float],
+    start: Array,
+    times: Any,
+    stop_loss: float | None,
+    tol: float,
+    max_steps: int,
+) -> FlowResult:
+    """Follow −field from the float64 `start` at t = 0. The last four arguments are checked here."""
+    times, max_steps = _check_times(times), as_count("max_steps", max_steps, least=1)
+    if not _LEAST_TOL <= as_number("tol", tol) < 1:
+        raise ValueError(f"tol must be at least {_LEAST_TOL:g} and below 1, got {tol}.")
+    level = -np.inf if stop_loss is None else as_number("stop_loss", stop_loss)
+    first = loss(start)
+    if first <= level or times[-1] == 0:
+        return FlowResult(np.zeros(1), np.array([start]), np.array([first]), bool(first <= level))
+
+    def reached(time: float, theta: Array) -> float:
+        return loss(theta.copy()) - level
+
+    reached.terminal = True  # type: ignore[attr-defined]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        field(start)  # a fault at the start is the arguments', and keeps its own error
+        events = [] if stop_loss is None else [reached]
+        solution = _solve(field, start, times, events, tol, max_steps)
+    # Each evaluation repeats its warnings, so only the first of each kind is passed on.
+    for kind, warning in {w.category: w for w in reversed(caught)}.items():
+        if kind is IllConditionedWarning:
+            warn_ill_conditioned(f"On the way of the flow: {warning.message}")
+        else:
+            warnings.warn_explicit(warning.message, kind, warning.filename, warning.lineno)
+
+    times, path = np.asarray(solution.t), np.reshape(solution.y, (start.size, -1)).T.copy()
+    path[times == 0] = start  # the solver interpolates even there
+    stopped = bool(solution.status == 1)
+    if stopped:
+        before = times < solution.t_events[0][0]
+        times = np.concat([times[before], solution.t_events[0]])
+        path = np.concat([path[before], solution.y_events[0]])
+    return FlowResult(times, path, np.array([loss(theta) for theta in path]), stopped)

@@ -1,0 +1,83 @@
+"""Check a teacher, and that a student can be compared with it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .._activations import AnyActivation
+from .._backend import Array, sharded
+from .._network import Perceptron
+from .._reparametrized import Reparametrized
+
+Model = Perceptron | Reparametrized
+
+
+def network_of(model: Model) -> Perceptron:
+    return model.net if isinstance(model, Reparametrized) else model
+
+
+def check_model(name: str, model: Any) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"{name} must be a Perceptron or a Reparametrized, got {type(model).__name__}. "
+            "Build one with ngd.Perceptron(W)."
+        )
+    if isinstance(model, Perceptron) and sharded(model._parts.W):
+        raise TypeError(f"{name} must be in memory, but its W is a Dask array. Compute W first.")
+
+
+def _in_float64(model: Model) -> Model:
+    backend = model._backend
+    if model.dtype == backend.xp.float64:
+        return model
+    if isinstance(model, Reparametrized):
+        return model._with_flat(backend.cast(model._alpha))
+    return model._with_parts(model._parts, backend.xp.float64)
+
+
+def _identity(activation: AnyActivation) -> Any:
+    return activation if isinstance(activation, str) else (activation.value, activation.derivative)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A student and its teacher in float64, and the dtype of results."""
+
+    student: Model
+    teacher: Model
+    dtype: Any
+
+    @classmethod
+    def checked(cls, student: Any, teacher: Any) -> "Pair":
+        check_model("student", student)
+        check_model("teacher", teacher)
+        if student._backend != teacher._backend:
+            raise TypeError(
+                f"teacher holds arrays of {teacher._backend}, but student those of "
+                f"{student._backend}. Move one of them; nothing is copied implicitly."
+            )
+        ours, theirs = student._layout, teacher._layout
+        if (ours.n, ours.outputs) != (theirs.n, theirs.outputs):
+            raise ValueError(
+                f"teacher must have the student's {ours.n} inputs and output shape {ours.outputs}; "
+                f"got {theirs.n} and {theirs.outputs}."
+            )
+        if theirs.batch not in ((), ours.batch):
+            raise ValueError(
+                f"teacher must be one network, or have the student's batch shape {ours.batch}; got "
+                f"{theirs.batch}. Batch axes never broadcast."
+            )
+        dtype = student._backend.xp.result_type(student.dtype, teacher.dtype)
+        pair = cls(_in_float64(student), _in_float64(teacher), dtype)
+        own, other = (network_of(model).activation for model in (pair.student, pair.teacher))
+        if _identity(own) != _identity(other):
+            raise ValueError(
+                f"teacher must have the student's activation, {own!r}; got {other!r}. For two "
+                "activations, estimate from examples that dynamics.draw gives."
+            )
+        return pair
+
+    def export(self, x: Array) -> Array:
+        """Give (B, ...) the student's batch axes and the dtype of results."""
+        backend = self.student._backend
+        x = self.student._layout.unflatten(backend, backend.cast(x, self.dtype))
+        return x if x.ndim else x[()]

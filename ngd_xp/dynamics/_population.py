@@ -1,0 +1,145 @@
+"""The mean loss against a teacher, and the mean fields, from the Fisher matrix's integrals.
+
+f − f* is itself a network: the units of both, with the output weights (a, −a*) and the bias c − c*.
+Its output is linear in those, so it is Jv for the direction v that holds them and is zero in W and
+b. With that network's G = E[JᵀΛJ], the loss is ½vᵀGv and its gradient is the student's rows of Gv.
+"""
+
+from typing import Any
+
+from .._backend import Array, on_device
+from .._checks import Pending, as_positive
+from .._fisher import fisher
+from .._network import Parts, Perceptron
+from .._reparametrized import Reparametrized
+from ._pair import Model, Pair, network_of
+
+
+def _difference(student: Perceptron, teacher: Perceptron) -> Perceptron:
+    """The network f − f*, on one flat batch axis and with every part trained."""
+    xp, count, ours = student._backend.xp, student._layout.count, student._parts
+    theirs = Parts(*(xp.broadcast_to(x, (count, *x.shape[1:])) for x in teacher._parts))
+    pairs = ((ours.W, theirs.W), (ours.a, -theirs.a), (ours.b, theirs.b))
+    W, a, b = (xp.concat(pair, axis=1) for pair in pairs)
+    return Perceptron(W.mT, a, b, ours.c - theirs.c, activation=student.activation)
+
+
+def loss_and_gradient(student: Model, teacher: Model, noise_std: Any = 1.0) -> tuple[Array, Array]:
+    """½E‖(f − f*)/σ‖², (B,), and its gradient in the network's θ, (B, d), for a float64 pair."""
+    backend, xp, m = student._backend, student._backend.xp, student._layout.m
+    error = _difference(network_of(student), network_of(teacher))
+    W, a, b, c = error._parts
+    v = error._layout.join(backend, Parts(xp.zeros_like(W), a, xp.zeros_like(b), c))
+    product = fisher(error, noise_std)._times(v[:, None, :])[:, 0, :]
+    rows = Parts(**error._layout.split(backend, product))
+    own = Parts(rows.W[:, :m, :], rows.a[:, :m, :], rows.b[:, :m], rows.c)
+    return backend.at_least(backend.vecdot(v, product) / 2, 0.0), student._layout.join(backend, own)
+
+
+def check_natural(natural: Any, damping: Any) -> None:
+    if natural not in (True, False):
+        raise TypeError(f"natural must be True or False, got {natural!r}.")
+    if not natural and not (isinstance(damping, float | int) and damping == 0):
+        raise ValueError("damping has no effect on the ordinary gradient. Pass natural=True too.")
+
+
+def field(
+    student: Model, teacher: Model, natural: bool, damping: Any, noise_std: Any = 1.0
+) -> Array:
+    """v₁ or v₂, (B, d) or (B, k), for a float64 pair."""
+    backend, layout = student._backend, student._layout
+    gradient = loss_and_gradient(student, teacher, noise_std)[1]
+    if not isinstance(student, Reparametrized):
+        if not natural:
+            return gradient
+        step = fisher(student, noise_std).solve(layout.unflatten(backend, gradient), damping)
+        return backend.xp.reshape(step, gradient.shape)
+    rows = student._pull_back(gradient[:, None, :])
+    if natural:
+        pending = Pending(backend)
+        damping = as_positive("damping", damping, pending, layout.batch, "network", zero=True)
+        pending.settle(damping >= 0)
+        rows = student._factor(damping, noise_std).solve(rows)
+    return rows[:, 0, :]
+
+
+@on_device
+def population_loss(student: Model, teacher: Model) -> Array:
+    """½E‖f(x) − f*(x)‖² for x ~ N(0, I): the mean loss on new examples, less the noise's share.
+
+    Parameters
+    ----------
+    student : Perceptron or Reparametrized
+        One network or a batch, with m units.
+    teacher : Perceptron or Reparametrized
+        One network, or a batch of the student's shape, with m* units. It has the student's
+        inputs, outputs and activation.
+
+    Returns
+    -------
+    array, (...)
+        Never negative. The cost is that of `fisher` for m + m* units.
+
+    Notes
+    -----
+    The loss is a difference of integrals, so its rounding is absolute: about 1e-15 times the sum of
+    ‖aᵢ‖²E[φ(hᵢ)²] over both networks' units. A smaller loss is noise.
+
+    Examples
+    --------
+    >>> import ngd_xp as ngd
+    >>> student, teacher = (ngd.Perceptron([[w]], activation="relu") for w in (1.0, 3.0))
+    >>> print(f"{population_loss(student, teacher):.6f}")
+    1.000000
+    """
+    pair = Pair.checked(student, teacher)
+    return pair.export(loss_and_gradient(pair.student, pair.teacher)[0])
+
+
+@on_device
+def mean_field(
+    student: Model,
+    teacher: Model,
+    *,
+    natural: bool = False,
+    damping: Any = 0.0,
+    noise_std: Any = 1.0,
+) -> Array:
+    """The mean gradient v₁ = ∇½E‖(f − f*)/σ‖², or the mean natural gradient v₂ = (G + λI)⁻¹v₁.
+
+    With the defaults it is the gradient of `population_loss`. Learning moves along −v.
+
+    Parameters
+    ----------
+    student, teacher : Perceptron or Reparametrized
+        As for `population_loss`. A batch of students gives the field on a grid.
+    natural : bool
+        Whether to give v₂, with the student's Fisher matrix G.
+    damping : float or array, (...)
+        λ ≥ 0, for v₂ alone: a number, or one per student.
+    noise_std : float or array, (p,)
+        σ, in both v₁ and G: a number, or one per output.
+
+    Returns
+    -------
+    array
+        It has the shape of ``student.parameters``.
+
+    Raises
+    ------
+    SingularFisherError
+        For v₂, if G + λI is singular for any student.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ngd_xp.dynamics import Angles
+    >>> student, teacher = Angles([0.5, 2.0]), Angles([0, 3 * np.pi / 4])
+    >>> mean_field(student, teacher).round(6)
+    array([ 0.217175, -0.177719])
+    >>> mean_field(student, teacher, natural=True).round(6)
+    array([ 0.481978, -0.399957])
+    """
+    pair = Pair.checked(student, teacher)
+    check_natural(natural, damping)
+    return pair.export(field(pair.student, pair.teacher, natural, damping, noise_std))

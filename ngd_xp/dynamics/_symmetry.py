@@ -1,0 +1,47 @@
+"""Find which changes of one unit an activation can make up for."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _activations
+from .._activations import AnyActivation
+from .._backend import NUMPY, Backend
+
+_PROBES = np.geomspace(1e-3, 500, 200)
+
+
+class Symmetry(NamedTuple):
+    """φ(h) = parity·φ(−h) + offset, unless parity is 0; and whether φ(th) = tφ(h) for t > 0."""
+
+    parity: int
+    offset: float
+    scales: bool
+
+
+def symmetry_of(activation: AnyActivation, backend: Backend) -> Symmetry:
+    """By sampling, which serves the built-in activations and the user's alike."""
+    kinks: list[float] = []
+    if isinstance(activation, str):
+        backend = NUMPY
+    else:
+        kinks = [factor * abs(kink) for kink in activation.kinks for factor in (1, 2)]
+    h = np.concat([[0.0, 1.0], _PROBES, kinks])
+    with np.errstate(all="ignore"):
+        values = backend.read(_activations.value(activation, backend, backend.put([h, -h])))
+    finite = np.isfinite(values).all(axis=0)
+    if not finite[:2].all():
+        raise ValueError("The activation's value must be finite, but is not at 0, 1 or −1.")
+    h, values = h[finite], values[:, finite]
+    (right, left), rounding = values, 1e-14 * np.abs(values[:, 1]).sum()
+    tolerance = 1e-12 * np.abs(values).max(axis=0) + rounding
+
+    def vanishes(gap: np.ndarray) -> bool:
+        return bool((np.abs(gap) <= tolerance).all())
+
+    scales = vanishes(values - h * values[:, 1:2])
+    if vanishes(right - left):
+        return Symmetry(1, 0.0, scales)
+    if vanishes(right + left - 2 * right[0]):
+        return Symmetry(-1, 2 * float(right[0]) if abs(right[0]) > rounding else 0.0, scales)
+    return Symmetry(0, 0.0, scales)
