@@ -208,6 +208,16 @@ def test_a_flow_that_fails_says_when():
         flow(Angles([1, 1]), Angles(TEACHER), [1], natural=True)
 
 
+def test_a_flow_rests_at_an_end_with_zeros_despite_rounding():
+    A, end = np.diag([1.0, 0.5, 0.1, 0.01]) + 0.1, np.array([1.0, 0, 0, 1])
+
+    def field(theta):
+        return A @ (theta - end) + 1e-15 * np.sin(1e18 * theta)
+
+    result = integrate(field, np.sum, np.ones(4), [1e8], None, 1e-8, 2000)
+    assert_close(result.parameters[0], end)
+
+
 @pytest.mark.parametrize("size", [1, 600])
 def test_a_flow_warns_once(size):
     def field(theta):

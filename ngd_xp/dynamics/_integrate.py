@@ -78,6 +78,7 @@ def _solve(
     max_steps: int,
 ) -> Any:
     from scipy.integrate import solve_ivp
+    from scipy.optimize import approx_fprime
 
     def velocity(time: float, theta: Array) -> Array:
         v = field(theta.copy())
@@ -85,17 +86,24 @@ def _solve(
             raise ConvergenceError("the field is not finite")
         return -v
 
+    def jacobian(time: float, theta: Array) -> Array:
+        # The solver's own differences shrink with each entry, and near zero hold only rounding.
+        step = 1e-7 * (np.abs(theta).max() or 1.0)
+        slopes = approx_fprime(theta, lambda moved: velocity(time, moved), step)
+        return np.reshape(slopes, (theta.size, theta.size))
+
+    method = {"method": "LSODA", "jac": jacobian}
     progress, size = _Progress(max_steps), min(np.abs(start).max(), 1.0) or 1.0
     try:
         solution = solve_ivp(
             velocity,
             (0.0, times[-1]),
             start,
-            method="LSODA" if start.size <= _IMPLICIT_SIZE else "DOP853",
             t_eval=times,
             events=[*events, progress],
             rtol=tol,
             atol=max(1e-3 * tol * size, 1e-15),
+            **(method if start.size <= _IMPLICIT_SIZE else {"method": "DOP853"}),
         )
         if not solution.success:
             raise ConvergenceError(solution.message)
