@@ -1,6 +1,6 @@
 """Exact, sample-free Fisher matrices and natural gradients for one-hidden-layer networks."""
 
-from . import optim, paper
+from . import dynamics, optim, paper
 from ._activations import Activation
 from ._errors import ConvergenceError, DivergenceError, IllConditionedWarning, SingularFisherError
 from ._fisher import Fisher, FisherInverse, cramer_rao_bound, fisher
@@ -20,6 +20,7 @@ __all__ = [
     "SingularFisherError",
     "TrainResult",
     "cramer_rao_bound",
+    "dynamics",
     "fisher",
     "optim",
     "paper",

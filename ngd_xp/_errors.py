@@ -1,8 +1,11 @@
 """The errors and warnings that the library raises."""
 
+import contextlib
+import contextvars
 import inspect
 import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +24,7 @@ class IllConditionedWarning(RuntimeWarning):
 
 
 class DivergenceError(FloatingPointError):
-    """Training reached a loss or a parameter that is not finite.
+    """Training reached a loss or a parameter that is not finite, or a state with no next step.
 
     Attributes
     ----------
@@ -40,12 +43,33 @@ class DivergenceError(FloatingPointError):
         return type(self), (str(self), self.step, self.net)
 
 
+class SingularStepError(DivergenceError, SingularFisherError):
+    """Training reached a singular matrix, as it does when divergence saturates the units."""
+
+
 class TooLargeError(MemoryError, ValueError):
     """A dense array would pass the size limit. NumPy raises either base class for that."""
 
 
+_given: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("given", default=None)
+
+
+@contextlib.contextmanager
+def warning_once() -> Iterator[None]:
+    """Let one `IllConditionedWarning` stand for a loop's, whose texts differ from step to step."""
+    token = _given.set([])
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
 def warn_ill_conditioned(message: str) -> None:
     """Warn, and point at the first caller outside this package."""
+    if (given := _given.get()) is not None:
+        if given:
+            return
+        given.append(message)
     package = os.path.dirname(__file__) + os.sep
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package):

@@ -257,7 +257,7 @@ def test_an_optimizer_of_ones_own():
     [(True, 1e9, True), (False, 0, False), (None, 0, True), (None, 1e9, False)],
 )
 def test_progress_bar(capsys, monkeypatch, progress, quiet_seconds, shown):
-    monkeypatch.setattr("ngd_xp._train._QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setattr("ngd_xp._train._progress._QUIET_SECONDS", quiet_seconds)
     student, x, z = problem(draw(3, 2))
     ngd.train(ngd.Perceptron(**student), x, z, epochs=3, progress=progress)
     assert ("/3" in capsys.readouterr().err) == shown

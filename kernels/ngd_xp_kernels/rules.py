@@ -13,6 +13,9 @@ Real: TypeAlias = Any
 
 TANH, BIPOLAR, LOGISTIC, ERF, RELU, SOFTPLUS, GELU = range(7)
 
+# The losses.
+SQUARED, BINARY, SOFTMAX, BRIER = range(4)
+
 # Positions of the tables along their axis.
 T00, T10, T11, T20, T21, TSS, TSD, TDD = range(8)
 TABLES = 8

@@ -1,7 +1,17 @@
 """The network: the order of its parameters, its output and its gradient."""
 
-from ._data import Data
+from ._data import Data, Evaluation
 from ._layout import Layout, Parts
+from ._losses import check_loss, resting_curvature
 from ._perceptron import Perceptron, check_network
 
-__all__ = ["Data", "Layout", "Parts", "Perceptron", "check_network"]
+__all__ = [
+    "Data",
+    "Evaluation",
+    "Layout",
+    "Parts",
+    "Perceptron",
+    "check_loss",
+    "check_network",
+    "resting_curvature",
+]

@@ -3,12 +3,16 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .. import _activations
 from .._activations import AnyActivation
-from .._backend import Array, Backend, sharded, shards
+from .._backend import Array, Backend, rules, sharded, shards
 from .._checks import as_floats
+from . import _losses
 from ._layout import Layout, Parts
 
 
@@ -62,34 +66,66 @@ def predict(
     return backend.piecewise(output, 1, like, x, *_optional(fixed))
 
 
+class Evaluation(NamedTuple):
+    loss: Array  # (B,), the mean over the examples
+    curvature: Array  # (B,), the mean eigenvalue of S; None for squared error, whose S is I
+    gradient: Array  # (B, d), or None if it was not asked for
+
+
 @dataclass(frozen=True)
 class Data:
-    """Inputs (1 or B, N, n) and targets (1 or B, N, p) of one dtype."""
+    """Inputs (1 or B, N, n) and targets (1 or B, N, p) of one dtype, and the loss between them."""
 
     backend: Backend
     x: Array
     z: Array
+    loss: int = rules.SQUARED
     fixed: Array = None  # (B, N, m): a part of h that the parameters do not move
     mixer: Array = None  # (1 or B, n, k): the network's inputs are x @ mixer, which is not formed
 
     @classmethod
-    def checked(cls, x: Any, z: Any, layout: Layout, backend: Backend, dtype: Any) -> "Data":
+    def checked(
+        cls,
+        x: Any,
+        z: Any,
+        layout: Layout,
+        backend: Backend,
+        dtype: Any,
+        loss: int = rules.SQUARED,
+        *,
+        empty: bool = False,
+    ) -> "Data":
         xp = backend.xp
         x = as_floats("x", x, backend, dtype, lazy=True)
         z = as_floats("z", z, backend, dtype, lazy=True)
         given = tuple(x.shape)
         x, rows = stack_inputs(x, layout, backend)
-        expected = (*given[:-2], *rows, *layout.outputs)
+        expected, labels = (*given[:-2], *rows, *layout.outputs), (*given[:-2], *rows)
+        if loss == rules.SOFTMAX and tuple(z.shape) == labels:
+            z = _losses.one_hot(backend, z, layout.p)
         if tuple(z.shape) != expected:
+            also = f", or {labels} for labels," if loss == rules.SOFTMAX else ""
             raise ValueError(
-                f"z must have shape {expected} to match x of shape {given} and the network's "
+                f"z must have shape {expected}{also} to match x of shape {given} and the network's "
                 f"outputs; got {tuple(z.shape)}. Targets never broadcast."
             )
-        if rows == (0,):
+        if rows == (0,) and not empty:
             raise ValueError("x has no rows, so the mean loss is undefined. Pass some examples.")
-        dtype = xp.result_type(dtype, x.dtype, z.dtype)
-        z = xp.reshape(z, (*x.shape[:2], layout.p))
-        return cls(backend, backend.cast(x, dtype), backend.cast(z, dtype))
+        # Classes often come as integers, which must not turn a float32 problem into float64.
+        dtype = xp.result_type(dtype, x.dtype, z.dtype if loss == rules.SQUARED else dtype)
+        z = backend.cast(xp.reshape(z, (*x.shape[:2], layout.p)), dtype)
+        return cls(backend, backend.cast(x, dtype), _losses.check_targets(loss, backend, z), loss)
+
+    @property
+    def rows(self) -> int:
+        return int(self.x.shape[1])
+
+    def take(self, rows: NDArray[np.intp]) -> "Data":
+        """These examples alone. They must be in memory, and not whitened."""
+        xp = self.backend.xp
+        indices = self.backend.put(rows, xp.int64)
+        x, z = (xp.take(part, indices, axis=1) for part in (self.x, self.z))
+        return Data(self.backend, x, z, self.loss)
 
     def _on_x(self, parts: Parts) -> Parts:
         W = parts.W if self.mixer is None else self.backend.cast(parts.W) @ self.mixer.mT
@@ -99,39 +135,65 @@ class Data:
         return predict(self._on_x(parts), activation, self.backend, self.x, self.fixed)
 
     def evaluate(
-        self, parts: Parts, activation: AnyActivation, layout: Layout
-    ) -> tuple[Array, Array]:
-        """The mean of ½‖f − z‖², (B,), and its gradient, (B, d)."""
+        self, parts: Parts, activation: AnyActivation, layout: Layout, *, slopes: bool = True
+    ) -> Evaluation:
+        """One pass over the examples. Without `slopes` it skips the gradient."""
         backend, x, parts = self.backend, self.x, self._on_x(parts)
-        share = functools.partial(_share, parts, activation, backend, x.shape[1])
+        share = functools.partial(_share, parts, activation, backend, self.loss, self.rows, slopes)
         if sharded(parts.W):
-            loss, *gradient = share(_beside(x, parts.W), backend.gather(self.z), self.fixed)
+            sums = share(_beside(x, parts.W), backend.gather(self.z), self.fixed)
         else:
-            loss, *gradient = backend.total(share, 1, x, self.z, *_optional(self.fixed))
+            sums = backend.total(share, 1, x, self.z, *_optional(self.fixed))
+        loss, *gradient = sums
+        curvature = None if self.loss == rules.SQUARED else gradient.pop(0)
+        if not slopes:
+            return Evaluation(loss, curvature, None)
         if self.mixer is not None:
             gradient[0] = backend.cast(gradient[0] @ self.mixer, x.dtype)
-        return loss, layout.join(backend, Parts(*gradient))
+        return Evaluation(loss, curvature, layout.join(backend, Parts(*gradient)))
+
+    def scores(self, parts: Parts, activation: AnyActivation, layout: Layout) -> Array:
+        """Rows, (B, N·p, d), whose Gram matrix is the sum of JᵀSJ. The examples are as `take`'s."""
+        backend, parts = self.backend, self._on_x(parts)
+        h, hidden, output = _forward(parts, activation, backend, self.x, None)
+        root = _losses.curvature_root(self.loss, backend, output)
+        slope = _activations.derivative(activation, backend, h)
+        delta = (root @ parts.a.mT[:, None, ...]) * slope[:, :, None, :]
+        W = delta[..., None] * self.x[:, :, None, None, :] if "W" in layout.trained else None
+        a = hidden[:, :, None, :, None] * root[:, :, :, None, :]
+        rows = layout.join(backend, Parts(W, a, delta, root))
+        return backend.xp.reshape(rows, (layout.count, self.rows * layout.p, layout.d))
 
 
 def _share(
     parts: Parts,
     activation: AnyActivation,
     backend: Backend,
+    loss: int,
     rows: int,
+    slopes: bool,
     x: Array,
     z: Array,
     fixed: Array = None,
 ) -> tuple[Array, ...]:
-    """What these examples add to the mean over `rows` of the loss, and of each part's gradient."""
+    """What these examples add to the means over `rows`, in the order of `Evaluation`."""
     xp = backend.xp
     h, hidden, output = _forward(parts, activation, backend, x, fixed)
-    error = output - z
-    share = error / rows
+    if loss == rules.SQUARED:
+        error = output - z
+        share = error / rows
+        means = [xp.sum(share * error, axis=(1, 2)) / 2]
+    else:
+        values, error, curvature = _losses.terms(loss, backend, output, z)
+        share = error / rows
+        means = [xp.sum(each / rows, axis=(1, 2)) for each in (values, curvature / z.shape[-1])]
+    if not slopes:
+        return tuple(means)
     delta = (share @ parts.a.mT) * _activations.derivative(activation, backend, h)
     # NumPy adds along a slow axis one row at a time; a product is faster and more accurate.
     ones = xp.ones_like(error[:, :, :1]).mT
     return (
-        xp.sum(share * error, axis=(1, 2)) / 2,
+        *means,
         backend.matmul(delta.mT, x),
         backend.matmul(hidden.mT, share),
         backend.matmul(ones, delta)[:, 0, :],

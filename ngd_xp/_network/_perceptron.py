@@ -253,7 +253,8 @@ class Perceptron:
         """
         backend, layout = self._backend, self._layout
         data = Data.checked(x, z, layout, backend, self.dtype)
-        return layout.unflatten(backend, data.evaluate(self._parts, self._activation, layout)[1])
+        gradient = data.evaluate(self._parts, self._activation, layout).gradient
+        return layout.unflatten(backend, gradient)
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:
         raise AttributeError("A Perceptron is immutable. Use with_parameters, or build a new one.")

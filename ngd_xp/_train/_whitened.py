@@ -1,10 +1,18 @@
 """Move a fitting problem to white inputs and targets of size 1, and move its solution back."""
 
+import dataclasses
 from dataclasses import dataclass
 
-from .._backend import Array, Backend
+import numpy as np
+
+from .._backend import Array, Backend, rules
 from .._network import Data, Parts, Perceptron
+from .._tables import TRAINED_RANGE
 from .._whitening import WhiteInputs, average, column_means, greatest_size, whiten
+from ..optim._metric import within_range
+from ..optim._objective import Model, Table
+from ._result import State, TrainResult
+from ._run import Plan, Run, per_network
 
 # An output this many times the size of the targets is shrunk before training.
 _OVERSHOOT = 4.0
@@ -40,8 +48,10 @@ class Whitened:
 
         # G grows as a², so bring the a that training will end with to a size near 1.
         z = backend.cast(data.z)
-        centre = column_means(backend, z, "c" in layout.trained)
+        linear = data.loss == rules.SQUARED  # logits have a scale of their own
+        centre = column_means(backend, z, linear and "c" in layout.trained)
         size = greatest_size(backend, z - centre if "a" in layout.trained else a)
+        size = size if linear else xp.ones_like(size)
         scale = 2 ** xp.round(xp.log2(xp.where(size > 0, size, xp.ones_like(size))))
         white = Parts(
             W=white_W,
@@ -50,7 +60,7 @@ class Whitened:
             c=(c - centre[:, 0, :]) / scale[:, 0, :],
         )
         z = backend.cast((z - centre) / scale, dtype)
-        white_data = Data(backend, inputs.white, z, fixed, inputs.mixer)
+        white_data = Data(backend, inputs.white, z, data.loss, fixed, inputs.mixer)
         return cls(net, net._with_parts(white, dtype), white_data, inputs, scale)
 
     def aligned(self) -> tuple[Perceptron, Array]:
@@ -91,3 +101,55 @@ class Whitened:
         )
         trained = {name: getattr(raw, name) for name in net._layout.trained}
         return self.original._with_parts(self.original._parts._replace(**trained), net.dtype)
+
+
+def on_white_inputs(net: Perceptron, data: Data, plan: Plan, state: State | None) -> TrainResult:
+    backend, xp = net._backend, net._backend.xp
+    with np.errstate(all="ignore"):
+        white, start = _white_place(net, data, state)
+        first_loss = None
+        if start is None:
+            start, state = white.net, None
+            if not backend.read(xp.all(within_range(start))):
+                raise ValueError(
+                    "On this x, the starting network's units are saturated: Wᵀx + b has a size of "
+                    f"{TRAINED_RANGE:g} or more. Standardise x, or start from smaller weights."
+                )
+            if plan.epochs and data.loss == rules.SQUARED:
+                start, first_loss = white.aligned()
+
+    def export(result: TrainResult) -> TrainResult:
+        losses = xp.reshape(result.loss, (result.loss.shape[0], net._layout.count))
+        if first_loss is not None:
+            losses = xp.concat([first_loss[None, :], losses[1:, :]])
+        losses = backend.cast(backend.cast(losses) * white.scale[:, 0, 0] ** 2, net.dtype)
+        place = (white.original, result.net) if plan.epochs or state else None
+        run = State.describe(net, plan.optimizer)
+        return dataclasses.replace(
+            result,
+            net=white.restore(result.net),
+            loss=xp.reshape(losses, result.loss.shape),
+            rank=per_network(net, white.inputs.rank + xp.zeros_like(losses[0, :], dtype=xp.int64)),
+            state=dataclasses.replace(result.state, run=run, whitened=place),
+        )
+
+    run = Run(start, plan, state)
+    return run.finish(lambda: run.on_table(Table(white.data)), export)
+
+
+def _white_place(net: Perceptron, data: Data, state: State | None) -> tuple[Whitened, Model]:
+    """The whitened problem, and the white network that a resumed run had reached on it, if any.
+
+    Whitening `net` anew would give the same function, but with other rounding and another scale.
+    """
+    if state and state.whitened:
+        origin, reached = state.whitened
+        if (origin._layout, origin.dtype) == (net._layout, net.dtype):
+            white = Whitened.of(origin, data)
+            if white.net._layout == reached._layout and origin.activation == net.activation:
+                pairs = zip(white.restore(reached)._parts, net._parts, strict=True)
+                loss = Table(white.data).evaluate(reached, slopes=False).loss
+                same = [loss == state.recent[-1], *(mine == given for mine, given in pairs)]
+                if all(net._backend.all_true(same)):
+                    return white, reached
+    return Whitened.of(net, data), None

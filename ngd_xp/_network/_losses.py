@@ -1,0 +1,104 @@
+"""The losses, as functions of the network's outputs f and the targets z, both (B, N, p)."""
+
+from typing import Any
+
+from .._activations import BUILTINS
+from .._backend import Array, Backend, rules
+
+LOSSES = {
+    "squared": rules.SQUARED,
+    "logistic": rules.BINARY,
+    "softmax": rules.SOFTMAX,
+    "brier": rules.BRIER,
+}
+
+_SUM_TOLERANCE = 1e-5  # probabilities that were rounded to float32 pass
+
+_sigmoid, _sigmoid_slope = BUILTINS["logistic"][2:]
+_softplus = BUILTINS["softplus"].value
+
+
+def check_loss(loss: Any, p: int) -> int:
+    if not isinstance(loss, str) or loss not in LOSSES:
+        raise ValueError(f"loss must be one of {', '.join(map(repr, LOSSES))}; got {loss!r}.")
+    if loss == "softmax" and p < 2:
+        raise ValueError(
+            'loss="softmax" needs one output a class, but this network has a single output. Give '
+            'it an a of shape (m, classes), or use loss="logistic" for two classes.'
+        )
+    return LOSSES[loss]
+
+
+def _holds(backend: Backend, flags: Array) -> bool:
+    return backend.all_true([backend.gather(backend.xp.all(flags))])[0]
+
+
+def one_hot(backend: Backend, labels: Array, p: int) -> Array:
+    z = backend.cast(labels[..., None] == backend.put(range(p), labels.dtype), labels.dtype)
+    if not _holds(backend, backend.xp.sum(z, axis=-1) == 1):
+        raise ValueError(
+            f"z holds labels, so it must have whole numbers from 0 to {p - 1}, one for each of "
+            "the network's outputs. Number the classes from 0."
+        )
+    return z
+
+
+def check_targets(loss: int, backend: Backend, z: Array) -> Array:
+    """The targets, with softmax's brought to a sum of exactly 1."""
+    if loss == rules.SQUARED:
+        return z
+    if not _holds(backend, (z >= 0) & (z <= 1)):
+        raise ValueError(
+            "With this loss z holds probabilities, so it must lie from 0 to 1. Code two classes "
+            "as 0 and 1."
+        )
+    if loss != rules.SOFTMAX:
+        return z
+    total = backend.xp.sum(z, axis=-1, keepdims=True)
+    if not _holds(backend, abs(total - 1) <= _SUM_TOLERANCE):
+        raise ValueError(
+            'With loss="softmax" each row of z must add up to 1. Pass labels or one-hot rows, or '
+            'use loss="logistic" for classes that do not exclude each other.'
+        )
+    return z / total
+
+
+def _log_softmax(backend: Backend, f: Array) -> Array:
+    xp = backend.xp
+    f = f - xp.max(f, axis=-1, keepdims=True)
+    return f - xp.log(xp.sum(xp.exp(f), axis=-1, keepdims=True))
+
+
+def terms(loss: int, backend: Backend, f: Array, z: Array) -> tuple[Array, Array, Array]:
+    """For a loss on logits: what each output adds to it, ∂loss/∂f, and the diagonal of S.
+
+    S is the outputs' curvature, such that an example's Fisher matrix is JᵀSJ. For softmax it is
+    scaled so that its mean is that of S's eigenvalues, leaving out the one that is always zero.
+    """
+    if loss == rules.SOFTMAX:
+        logs, p = _log_softmax(backend, f), f.shape[-1]
+        chances = backend.xp.exp(logs)
+        return -z * logs, chances - z, chances * (1 - chances) * (p / (p - 1))
+    miss = (1 - z) * _sigmoid(backend, f) - z * _sigmoid(backend, -f)
+    slope = _sigmoid_slope(backend, f)
+    if loss == rules.BINARY:
+        return z * _softplus(backend, -f) + (1 - z) * _softplus(backend, f), miss, slope
+    return miss * miss / 2, miss * slope, slope * slope
+
+
+def resting_curvature(loss: int, p: int) -> float:
+    """The mean of that diagonal where all logits are zero."""
+    return 1 / {rules.SQUARED: 1, rules.BINARY: 4, rules.SOFTMAX: p, rules.BRIER: 16}[loss]
+
+
+def curvature_root(loss: int, backend: Backend, f: Array) -> Array:
+    """R, (B, N, p, p), with RᵀR = S."""
+    xp = backend.xp
+    eye = backend.cast(backend.eye(f.shape[-1]), f.dtype)
+    if loss == rules.SOFTMAX:
+        chances = xp.exp(_log_softmax(backend, f))
+        return xp.sqrt(chances)[..., None] * (eye - chances[..., None, :])
+    if loss == rules.SQUARED:
+        return xp.broadcast_to(eye, (*f.shape, f.shape[-1]))
+    slope = _sigmoid_slope(backend, f)
+    return (slope if loss == rules.BRIER else xp.sqrt(slope))[..., None] * eye

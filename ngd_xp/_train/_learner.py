@@ -1,0 +1,92 @@
+"""Make updates, cut examples into minibatches, and notice divergence."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .._backend import Array, sharded
+from .._errors import DivergenceError
+from ..optim._objective import Examples, Model, Table, flat
+from ._compiled import loop_for
+
+_BY_HAND = 16  # updates that the optimizer makes itself, once a compiled loop has declined one
+
+
+class Learner:
+    """A network in training. The networks marked `done` may go astray unnoticed."""
+
+    def __init__(self, net: Model, optimizer: Any, state: Any, made: int) -> None:
+        self.net, self.optimizer, self.state, self.made = net, optimizer, state, made
+        self.done = net._backend.zeros((net._layout.count,)) > 0
+        self._before: Model = None
+
+    def _require(self, sound: Array, what: str) -> None:
+        backend, sound = self.net._backend, sound | self.done
+        if not backend.all_true([sound])[0]:
+            self._diverge(self.net._layout.locate(int(backend.read(sound).argmin())), what)
+
+    def _diverge(self, where: str, what: str) -> NoReturn:
+        if self._before is None:
+            raise ValueError(
+                f"The loss of the starting network is not finite in {self.net.dtype}. Rescale x, z "
+                "or the network's parameters."
+            )
+        raise DivergenceError(
+            f"Training diverged at step {self.made}{where}: {what} is no longer finite. Lower the "
+            "rate, or use the default optimizer. The error's .net is the last finite network.",
+            self.made,
+            self._before,
+        )
+
+    def _adopt(self, net: Model, before: Model, state: Any, count: int) -> None:
+        self.net, self._before, self.state, self.made = net, before, state, self.made + count
+        xp = net._backend.xp
+        self._require(xp.all(xp.isfinite(flat(net)), axis=-1), "a parameter")
+
+    def measure(self, examples: Examples, *, slopes: bool) -> Array:
+        """The mean loss, (B,). With `slopes`, the same pass leaves the gradient for an update."""
+        loss = examples.evaluate(self.net, slopes=slopes).loss
+        self._require(self.net._backend.xp.isfinite(loss), "the loss")
+        return loss
+
+    def update(self, examples: Examples) -> None:
+        net, state = self.optimizer.update(self.net, self.state, examples)
+        self._adopt(net, self.net, state, 1)
+
+    def go_through(
+        self,
+        examples: Examples,
+        size: int | None,
+        rng: np.random.Generator | None,
+        advance: Callable[[int], None],
+    ) -> Array:
+        """Use each example once, `size` at a time. Return the sum of their losses on the way."""
+        backend, rows = self.net._backend, examples.rows
+        size, loop, total = min(size or rows, rows), None, backend.zeros(self.done.shape)
+        if isinstance(examples, Table):
+            if not sharded(examples.data.x, examples.data.z):
+                loop = loop_for(self.optimizer, self.net, examples.loss, size)
+            elif size < rows:
+                raise TypeError(
+                    "Minibatches cannot be drawn from a Dask array, as each would compute whole "
+                    "chunks. Pass the chunks as a stream: an iterable of NumPy pairs (x, z)."
+                )
+        order = np.arange(rows) if rng is None or size == rows else rng.permutation(rows)
+        at = by_hand = 0
+        while at < rows:
+            used = 0
+            if loop is not None and isinstance(examples, Table) and not by_hand:
+                chosen = order[at : at + loop.slice(self.state) * size]
+                if reached := loop.advance(self.net, self.state, self.made, examples.data, chosen):
+                    self._adopt(reached.net, reached.before, reached.state, reached.made)
+                    total, used = total + reached.losses, min(reached.made * size, len(chosen))
+                by_hand = _BY_HAND if used < len(chosen) else 0
+            else:
+                some = examples if size == rows else examples.take(order[at : at + size])
+                total = total + backend.cast(self.measure(some, slopes=True)) * some.rows
+                self.update(some)
+                used, by_hand = some.rows, max(by_hand - 1, 0)
+            at += used
+            advance(used)
+        return total

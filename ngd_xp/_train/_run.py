@@ -1,0 +1,215 @@
+"""Epochs: the record of the loss, the stopping rule, and the result."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend import Array
+from .._errors import DivergenceError, warning_once
+from ..optim._objective import Examples, Model, flat
+from ._learner import Learner
+from ._progress import Progress
+from ._result import Draws, State, TrainResult, mark
+
+_WINDOW = 10  # epochs over which the stopping rule compares the loss
+# A final loss above the first times this is no rounding error, or no noise of minibatches.
+_WORSE, _WORSE_ONLINE = 1.001, 2.0
+
+Stream = Callable[[Callable[[], Model]], Iterator[Examples]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    optimizer: Any
+    batch_size: int | None
+    epochs: int
+    tol: float
+    shuffle: bool
+    rng: np.random.Generator
+    progress: bool | None
+
+
+class _Mark(NamedTuple):
+    """A place from which the run could go on."""
+
+    net: Model
+    state: Any
+    made: int
+    draws: Draws
+    losses: int  # how many there were
+    batches: int  # of a stream, in the epoch under way
+
+
+def widened(net: Model, dtype: Any) -> Model:
+    return net if net.dtype == dtype else net._with_flat(net._backend.cast(flat(net), dtype))
+
+
+class Run:
+    """One call of `train`. A network's result is recorded when it stops, whatever the rest do."""
+
+    def __init__(self, net: Model, plan: Plan, state: State | None) -> None:
+        self._plan, self._backend, self._resumed = plan, net._backend, state
+        optimizer = plan.optimizer
+        start = (state.optimizer, state.made) if state else (optimizer.init(net), 0)
+        self._learner = Learner(net, optimizer, *start)
+        self._losses: list[Array] = []
+        self._earlier: tuple[Array, ...] = ()  # the losses of the resumed run, before the first
+        self._worse: float | None = _WORSE
+        self._mark: _Mark | None = None
+
+    def _shown(self, net: Model) -> Model:
+        if self._mark is None or self._backend.all_true([~self._learner.done])[0]:
+            return net
+        kept = self._backend.cast(flat(self._mark.net), net.dtype)
+        return net._with_flat(self._backend.xp.where(self._learner.done[:, None], kept, flat(net)))
+
+    def _settle(self, batches: int = 0) -> None:
+        learner, draws = self._learner, mark(self._plan.rng)
+        net = self._shown(learner.net)
+        self._mark = _Mark(net, learner.state, learner.made, draws, len(self._losses), batches)
+
+    def _recent(self, count: int) -> tuple[Array, ...]:
+        return (*self._earlier, *self._losses[max(0, count - _WINDOW - 1) : count])[-_WINDOW - 1 :]
+
+    def _judge(self) -> None:
+        xp, recent = self._backend.xp, self._recent(len(self._losses))
+        if len(recent) > _WINDOW and self._plan.tol > 0:
+            window = xp.stack([self._backend.cast(loss, recent[-1].dtype) for loss in recent])
+            spread = xp.max(window, axis=0) - xp.min(window, axis=0)
+            self._learner.done = spread <= self._plan.tol * recent[-1]
+
+    def _epochs(self, epoch: Callable[[], Array], *, online: bool) -> None:
+        learner, backend = self._learner, self._backend
+        for _ in range(self._plan.epochs):
+            if backend.all_true([learner.done])[0]:
+                break
+            if online:  # a network that has stopped must not drift into a singular matrix
+                learner.net = self._shown(learner.net)
+            latest = epoch()
+            last = backend.cast(self._losses[-1], latest.dtype)
+            self._losses.append(backend.xp.where(learner.done, last, latest))
+            self._settle()
+            self._judge()
+
+    def _go_through(self, examples: Examples, bar: Progress) -> Array:
+        plan = self._plan
+        rng = plan.rng if plan.shuffle else None
+        return self._learner.go_through(examples, plan.batch_size, rng, bar.advance)
+
+    def on_table(self, examples: Examples) -> None:
+        plan, learner, resumed = self._plan, self._learner, self._resumed
+        online = plan.batch_size is not None and plan.batch_size < examples.rows
+        self._worse = _WORSE_ONLINE if online else _WORSE
+        self._losses.append(learner.measure(examples, slopes=not online))
+        if resumed and self._backend.all_true([resumed.recent[-1] == self._losses[0]])[0]:
+            self._earlier = resumed.recent[:-1]
+            self._judge()
+        elif resumed:  # the data or the network are new, so what was known of the loss is void
+            self._resumed = None
+            if getattr(plan.optimizer, "_whole_table", False):
+                learner.state = plan.optimizer.init(learner.net)
+        self._settle()
+
+        def epoch() -> Array:
+            if online:
+                self._go_through(examples, bar)
+            else:
+                learner.update(examples)
+                bar.advance(1)
+            return learner.measure(examples, slopes=not online)
+
+        total, unit = (plan.epochs * examples.rows, "row") if online else (plan.epochs, "epoch")
+        with Progress(plan.progress, total, unit) as bar:
+            self._epochs(epoch, online=online)
+
+    def on_stream(self, stream: Stream) -> None:
+        learner, self._worse = self._learner, None
+        self._earlier = self._resumed.recent[:-1] if self._resumed else ()
+        waiting = stream(lambda: learner.net)
+        first = next(waiting)
+        self._losses.append(learner.measure(first, slopes=False))
+        self._settle()
+        passes = itertools.chain(
+            [itertools.chain(iter([first]), waiting)],
+            (stream(lambda: learner.net) for _ in itertools.count()),
+        )
+        del first
+
+        def epoch() -> Array:
+            total, rows = 0.0, 0
+            for number, examples in enumerate(next(passes), 1):
+                learner.net = widened(learner.net, examples.dtype)
+                total, rows = total + self._go_through(examples, bar), rows + examples.rows
+                self._settle(number)
+            return self._backend.cast(total / rows, learner.net.dtype)
+
+        with Progress(self._plan.progress, None, "row") as bar:
+            self._epochs(epoch, online=True)
+
+    def finish(
+        self, work: Callable[[], None], export: Callable[[TrainResult], TrainResult] = lambda x: x
+    ) -> TrainResult:
+        """Do the work. Whatever interrupts it carries the result so far as `.result`."""
+        # Overflow is detected from the loss, and reported as divergence.
+        with np.errstate(all="ignore"), warning_once():
+            try:
+                work()
+            except (Exception, KeyboardInterrupt) as error:
+                if self._mark is not None:
+                    if isinstance(error, DivergenceError):
+                        error.net = self._shown(error.net)
+                    vars(error)["result"] = export(self._result(type(error).__name__))
+                raise
+            return export(self._result(None))
+
+    def _result(self, interruption: str | None) -> TrainResult:
+        assert self._mark is not None
+        net, optimizer, made, draws, count, batches = self._mark
+        backend, xp, layout, plan = self._backend, self._backend.xp, net._layout, self._plan
+        losses = xp.stack([backend.cast(loss, net.dtype) for loss in self._losses[:count]])
+        first = self._resumed.first if self._resumed else losses[0, :]
+        # A step that saturates every unit also leaves a loss that no longer changes.
+        worse = losses[-1, :] > (self._worse or xp.inf) * backend.at_least(first, 0.0)
+        converged = self._learner.done & ~worse
+        counts = backend.read(xp.sum(backend.cast(xp.stack([converged, worse])), axis=1))
+        reason = _reason(int(counts[0]), int(counts[1]), layout.count, plan.tol, plan.epochs)
+        if interruption:
+            rest = f" and {batches} of the stream's batches" if batches else ""
+            reason = f"Stopped by {interruption}. This is the run after {_epochs(count - 1)}{rest}."
+        state = State(
+            run=State.describe(net, plan.optimizer),
+            optimizer=optimizer,
+            made=made,
+            draws=draws,
+            first=first,
+            recent=self._recent(count),
+        )
+        return TrainResult(
+            net=net,
+            loss=xp.reshape(losses, (count, *layout.batch)),
+            converged=per_network(net, converged),
+            reason=reason,
+            rank=None,
+            state=state,
+        )
+
+
+def per_network(net: Model, x: Array) -> Array:
+    return net._backend.xp.reshape(x, net._layout.batch) if net._layout.batch else x[0]
+
+
+def _epochs(count: int) -> str:
+    return f"{count} epoch{'' if count == 1 else 's'}"
+
+
+def _reason(converged: int, worse: int, count: int, tol: float, epochs: int) -> str:
+    if converged == count:
+        return f"Converged: the loss moved less than {tol:g} of its value over {_WINDOW} epochs."
+    if worse:
+        which = f" for {worse} of {count} networks" if count > 1 else ""
+        return f"Diverged: the loss ended above its start{which}. Lower the rate."
+    some = f" {converged} of {count} networks converged." if converged else ""
+    return f"Reached the limit of {_epochs(epochs)}.{some}"

@@ -1,0 +1,61 @@
+"""The Fisher matrix that the natural gradients step by, for any loss and any coordinates."""
+
+from collections.abc import Callable
+
+from .._backend import Array, rules
+from .._checks import Pending
+from .._dense import factor_dense
+from .._fisher._method import Method
+from .._fisher._solver import Solver
+from .._fisher._structure import Structure
+from .._linalg import Factor
+from .._network import Perceptron
+from .._tables import TRAINED_RANGE
+from ._objective import Model
+
+_ROUGH = Method(tol=1e-6, max_steps=200)
+
+
+def within_range(net: Model) -> Array:
+    """Whether each network's Fisher matrix can be computed, (B,)."""
+    backend, inner = net._backend, getattr(net, "net", net)
+    if not isinstance(inner, Perceptron):
+        return backend.zeros((net._layout.count,)) == 0
+    W, _, b, _ = inner._parts
+    return backend.xp.all(backend.vecdot(W, W) + b * b < TRAINED_RANGE**2, axis=-1)
+
+
+class Metric:
+    """E[JᵀSJ] at `net`, for S = curvature·I.
+
+    For a classifier the true S varies with x, and has no sample-free mean, so this stands in for
+    it. Softmax ignores a shift of all its logits, so a Perceptron's a is centred over the outputs.
+    The shift then has entries of its own, which nothing else touches and no gradient reaches.
+    """
+
+    def __init__(self, net: Model, loss: int, curvature: float = 1.0) -> None:
+        self._net, backend = net, net._backend
+        if not isinstance(net, Perceptron):
+            self._structure = None
+            self._matrices, self._sizes = net._information(curvature**-0.5)
+            return
+        if loss == rules.SOFTMAX:
+            a = net._parts.a - backend.xp.mean(net._parts.a, axis=-1, keepdims=True)
+            net = net._with_parts(net._parts._replace(a=a), net.dtype)
+        noise_std = backend.zeros((net._layout.p,)) + curvature**-0.5
+        self._structure = Structure.of(net, noise_std, Pending(backend))
+
+    def inverse(self, damping: Array, vectors: int) -> Callable[[Array], Array]:
+        """The product of (G + λI)⁻¹ with rows (B, k, d). A singular matrix raises."""
+        backend, locate = self._net._backend, self._net._layout.locate
+        if self._structure is not None:
+            return Solver(self._structure, damping, Method(), vectors, Pending(backend)).solve
+        return factor_dense(backend, self._matrices, damping, locate, sizes=self._sizes).solve
+
+    def trial_step(self, damping: Array, gradient: Array) -> Array:
+        """About (G + λI)⁻¹ times the gradient, and always finite. The caller must judge it."""
+        backend, V = self._net._backend, gradient[:, None, :]
+        if self._structure is not None:
+            return backend.cast(Solver(self._structure, damping, _ROUGH, 1, None).solve(V)[:, 0, :])
+        factor = Factor.of(backend, self._matrices, self._sizes, damping, 1)
+        return factor.solve(backend.cast(V))[:, 0, :]

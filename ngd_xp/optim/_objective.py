@@ -1,0 +1,149 @@
+"""What passes between an optimizer and the training loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._backend import Array, rules, slabs
+from .._linalg import square_root
+from .._network import Data, Evaluation, Perceptron
+
+# A Perceptron, or anything else with its `parameters`, `dtype`, `_with_flat`, `_backend` and the
+# batch of its `_layout`, and with the `_information` of a Reparametrized.
+Model: TypeAlias = Any
+
+Function = Callable[[Model], tuple[Array, Array]]
+
+_SCORES_AT_ONCE = 2**22
+
+
+@runtime_checkable
+class Optimizer(Protocol):
+    """What `train` needs of an optimizer."""
+
+    def init(self, net: Perceptron) -> Any:
+        """The state before the first update."""
+
+    def update(self, net: Perceptron, state: Any, objective: Function) -> tuple[Perceptron, Any]:
+        """The network and the state after one update."""
+
+
+def flat(net: Model) -> Array:
+    """Its parameters, (B, d)."""
+    if isinstance(net, Perceptron):
+        return net._layout.join(net._backend, net._parts)
+    theta = net.parameters
+    return net._backend.xp.reshape(theta, (net._layout.count, theta.shape[-1]))
+
+
+def moved(net: Model, direction: Array, rate: float, cap: float | None = None) -> Model:
+    """θ − rate·direction, with the step shortened to the length `cap`."""
+    backend, theta = net._backend, flat(net)
+    step = rate * direction
+    if cap is not None:
+        xp, step = backend.xp, backend.cast(step)
+        unit = backend.at_least(xp.max(xp.abs(step), axis=-1, keepdims=True), cap)  # no overflow
+        length = xp.sqrt(backend.vecdot(step / unit, step / unit))[:, None]
+        step = step / unit * xp.minimum(unit, cap / backend.at_least(length, 1e-300))
+    return net._with_flat(theta - backend.cast(step, theta.dtype))
+
+
+class Objective(ABC):
+    """The mean loss on some examples, with the last answer kept.
+
+    A user's optimizer only calls it. The built-in ones also use its methods.
+    """
+
+    loss = rules.SQUARED
+    _net: Model = None
+    _answer: Evaluation
+
+    @abstractmethod
+    def _evaluate(self, net: Model, slopes: bool) -> Evaluation: ...
+
+    def evaluate(self, net: Model, *, slopes: bool = True) -> Evaluation:
+        if net is not self._net or (slopes and self._answer.gradient is None):
+            self.remember(net, self._evaluate(net, slopes))
+        return self._answer
+
+    def remember(self, net: Model, answer: Evaluation) -> None:
+        self._net, self._answer = net, answer
+
+    def __call__(self, net: Model) -> tuple[Array, Array]:
+        answer, layout, backend = self.evaluate(net), net._layout, net._backend
+        return layout.unflatten(backend, answer.loss), layout.unflatten(backend, answer.gradient)
+
+
+class _Given(Objective):
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    def _evaluate(self, net: Model, slopes: bool) -> Evaluation:
+        (loss, gradient), xp, count = self._function(net), net._backend.xp, net._layout.count
+        return Evaluation(
+            xp.reshape(loss, (count,)), None, xp.reshape(gradient, (count, gradient.shape[-1]))
+        )
+
+
+def as_objective(function: Function) -> Objective:
+    """A function from a user's own loop is taken to be a squared error."""
+    return function if isinstance(function, Objective) else _Given(function)
+
+
+class Examples(Objective):
+    """An objective that can be cut into minibatches."""
+
+    rows: int
+    dtype: Any
+
+    @abstractmethod
+    def take(self, rows: NDArray[np.intp]) -> "Examples": ...
+
+    @abstractmethod
+    def scores(self, net: Model) -> Array:
+        """Float64 rows, (B, at most d, d), whose Gram matrix is these examples' Fisher matrix."""
+
+
+def _network(net: Model) -> Perceptron:
+    return net if isinstance(net, Perceptron) else net.net
+
+
+class Table(Examples):
+    """Inputs and targets, for a Perceptron or a Reparametrized."""
+
+    def __init__(self, data: Data) -> None:
+        self.data, self.rows, self.loss = data, data.rows, data.loss
+        self.dtype = data.x.dtype
+
+    def take(self, rows: NDArray[np.intp]) -> "Table":
+        return Table(self.data.take(rows))
+
+    def _evaluate(self, net: Model, slopes: bool) -> Evaluation:
+        inner = _network(net)
+        answer = self.data.evaluate(inner._parts, inner.activation, inner._layout, slopes=slopes)
+        if inner is net or not slopes:
+            return answer
+        return answer._replace(gradient=net._pull_back(answer.gradient[:, None, :])[:, 0, :])
+
+    def scores(self, net: Model) -> Array:
+        inner, data, backend = _network(net), self.data, net._backend
+        layout = inner._layout
+
+        def rows_of(x: Array, z: Array) -> Array:
+            rows = Data(backend, x, z, data.loss).scores(inner._parts, inner.activation, layout)
+            return backend.cast(rows if inner is net else net._pull_back(rows)) / self.rows**0.5
+
+        def gram(x: Array, z: Array) -> tuple[Array]:
+            step = max(1, _SCORES_AT_ONCE // max(1, layout.count * layout.p * layout.d))
+            parts = (rows_of(x[:, at, :], z[:, at, :]).mT for at in slabs(x.shape[1], step))
+            return (sum(backend.inner(columns, columns) for columns in parts),)
+
+        if self.rows * layout.p <= flat(net).shape[-1]:
+            return rows_of(backend.gather(data.x), backend.gather(data.z))
+        (matrix,), xp = backend.total(gram, 1, data.x, data.z), backend.xp
+        finite = xp.all(xp.isfinite(matrix), axis=(1, 2), keepdims=True)
+        matrix = xp.where(finite, matrix, xp.zeros_like(matrix))  # an eigensolver would raise
+        return square_root(backend, matrix, xp.linalg.diagonal(matrix)) / backend.cast(finite)

@@ -1,0 +1,107 @@
+"""Rates that change with the update's number t, which counts from 1."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._checks import as_number
+
+Rate = float | Callable[[int], float]
+
+
+class _Formula(ABC):
+    """A schedule that takes an array of t as well as one."""
+
+    @abstractmethod
+    def _at(self, t: Any) -> Any: ...
+
+    def __call__(self, t: Any) -> Any:
+        t = np.asarray(t, dtype=np.float64)
+        if not (t >= 1).all():
+            raise ValueError(f"Updates count from t = 1; got t = {t.min():g}.")
+        return self._at(t)
+
+
+@dataclass(frozen=True, repr=False)
+class _InverseTime(_Formula):
+    mu: float
+    offset: float
+    floor: float
+
+    def _at(self, t: Any) -> Any:
+        return np.maximum(self.mu / (t + self.offset), self.floor)
+
+    def __repr__(self) -> str:
+        return f"inverse_time({self.mu}, offset={self.offset}, floor={self.floor})"
+
+
+@dataclass(frozen=True, repr=False)
+class _SearchThenConverge(_Formula):
+    eta: float
+    c: float
+    tau: float
+
+    def _at(self, t: Any) -> Any:
+        search = 1 + self.c / self.eta * t / self.tau
+        return self.eta * search / (search + t * t / self.tau)
+
+    def __repr__(self) -> str:
+        return f"search_then_converge({self.eta}, {self.c}, {self.tau})"
+
+
+def inverse_time(
+    mu: float = 1.0, *, offset: float = 0.0, floor: float = 0.0
+) -> Callable[[Any], Any]:
+    """The schedule max(μ/(t + offset), floor). By default it is the paper's μ/t.
+
+    Natural gradient meets the Cramér-Rao bound only with μ = 1 and no floor. An offset tames the
+    first steps, and costs nothing in the limit.
+
+    Examples
+    --------
+    >>> inverse_time(2.0)([1, 2, 4])
+    array([2. , 1. , 0.5])
+    """
+    offset, floor = as_number("offset", offset, zero=True), as_number("floor", floor, zero=True)
+    return _InverseTime(as_number("mu", mu), offset, floor)
+
+
+def search_then_converge(eta: float, c: float, tau: float = 1.0) -> Callable[[Any], Any]:
+    """Equation (60): η(1 + ct/ητ) / (1 + ct/ητ + t²/τ). It starts near η and ends as c/t.
+
+    With τ = 1 it is equation (59).
+
+    Examples
+    --------
+    >>> search_then_converge(0.05, 1.0)([1, 1000]).round(6)
+    array([0.047727, 0.00098 ])
+    """
+    return _SearchThenConverge(as_number("eta", eta), as_number("c", c), as_number("tau", tau))
+
+
+def check_rate(name: str, rate: Any) -> Rate:
+    if rate is inverse_time or rate is search_then_converge:
+        raise TypeError(f"{name} needs a schedule, so call {rate.__name__}(...) to make one.")
+    return rate if callable(rate) else as_number(name, rate)
+
+
+def _asked(name: str, rate: Callable[[int], Any], t: int) -> float:
+    value = rate(t)
+    if type(value) is float and 0 <= value < math.inf:
+        return value
+    value = value[()] if isinstance(value, np.ndarray) and not value.ndim else value
+    return as_number(f"{name}({t})", value, zero=True)
+
+
+def rates(name: str, rate: Rate, made: int, count: int) -> NDArray[np.float64]:
+    """Its values for the `count` updates that follow the first `made`."""
+    if not callable(rate):
+        return np.full(count, rate)
+    if isinstance(rate, _Formula):
+        return np.asarray(rate._at(np.arange(made + 1.0, made + count + 1)))
+    return np.array([_asked(name, rate, t) for t in range(made + 1, made + count + 1)])
