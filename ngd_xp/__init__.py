@@ -1,6 +1,6 @@
 """Exact, sample-free Fisher matrices and natural gradients for one-hidden-layer networks."""
 
-from . import dynamics, optim, paper
+from . import dynamics, optim, paper, preprocessing
 from ._activations import Activation
 from ._errors import ConvergenceError, DivergenceError, IllConditionedWarning, SingularFisherError
 from ._fisher import Fisher, FisherInverse, cramer_rao_bound, fisher
@@ -24,5 +24,6 @@ __all__ = [
     "fisher",
     "optim",
     "paper",
+    "preprocessing",
     "train",
 ]

@@ -1,11 +1,61 @@
-"""The compiled loops of online learning, which are imported on first use."""
+"""The loop of the online whitening rule: a kernel for NumPy, and array calls for the rest."""
 
-import functools
-from types import ModuleType
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._numpy import NumpyBackend, _plain
+from ._portable import Array, Backend, slabs
+
+Floats = NDArray[np.float64]
+
+_ROWS_A_READ = 256
 
 
-@functools.cache
-def online_kernels() -> ModuleType:
-    from ngd_xp_kernels import online
+class Linear(NamedTuple):
+    """The map u = (x − mean) @ matrix, in float64."""
 
-    return online
+    matrix: Array  # (n, k)
+    mean: Array  # (n,)
+    peak: Array  # (n,): the greatest |x| so far
+
+
+def _portable_steps(
+    backend: Backend, state: Linear, x: Array, weights: Floats, rate: float
+) -> tuple[Linear, Floats]:
+    xp, (M, mean, peak) = backend.xp, state
+    ones, energies, gains = xp.ones_like(peak), [], []
+    for t, weight in enumerate(weights.tolist()):
+        row = x[t, :]
+        mean = mean + weight * (row - mean)
+        peak = xp.maximum(peak, xp.abs(row))
+        u = (row - mean) @ M
+        energies.append(xp.sum(u * u))
+        gains.append(xp.sum((xp.where(peak > 0, peak, ones)[:, None] * M) ** 2))
+        M = M + rate * (M - (M @ u)[:, None] * u)
+    return Linear(M, mean, peak), backend.read(xp.stack([xp.stack(energies), xp.stack(gains)])).T
+
+
+def whitening_steps(
+    backend: Backend, state: Linear, x: Array, weights: Floats, rate: float
+) -> Iterator[tuple[int, Linear, Floats]]:
+    """Take one step a row of `x`, in slices. `weights` gives each row's share in the mean.
+
+    After each slice, yield its first row's index, the state, which the next slice may overwrite,
+    and two numbers a row on the host: ‖u‖², and the squared gain Σ(peakⱼ·Mⱼᵢ)². The gain is the
+    factor by which u magnifies the relative rounding of x. A column of zeros has a peak of 1 in it.
+    """
+    if not isinstance(backend, NumpyBackend):
+        for rows in slabs(x.shape[0], _ROWS_A_READ):
+            block = backend.cast(x[rows, :])
+            state, figures = _portable_steps(backend, state, block, weights[rows], rate)
+            yield rows.start, state, figures
+        return
+    from ngd_xp_kernels import whitening
+
+    state = Linear(*(backend.copy(part, np.float64) for part in state))
+    for rows in slabs(len(x), whitening.rows_a_slice(state.matrix.size + x.shape[1])):
+        block = _plain(backend.cast(x[rows]))
+        yield rows.start, state, whitening.steps(block, weights[rows], rate, *state)

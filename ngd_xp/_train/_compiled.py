@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from .._activations import BUILTINS
 from .._backend import NUMPY, rules
-from .._backend._online import online_kernels
+from .._backend._loops import online_kernels
 from .._network import Data, Layout, Parts, Perceptron, resting_curvature
 from .._tables import TRAINED_RANGE, coefficient_tables
 from ..optim import AdaptiveNaturalGradient, GradientDescent, NaturalGradient
