@@ -1,0 +1,74 @@
+"""An increasing cubic of a standard normal u, with given skewness and kurtosis.
+
+Edgeworth's expansion, solved for the quantile (the Cornish-Fisher form), is a multiple of
+
+    q(u) = u + a·(u² − 1) + b·(u³ − 3u),
+
+with a = γ₁/6 and b = γ₂/24 − γ₁²/18 to its order, for skewness γ₁ and excess kurtosis γ₂. Those
+values hold only near the normal. Here a and b come from the exact moments of q(u), and are kept
+where the least slope, 1 − 3b − a²/3b, is at least `_LEAST_SLOPE`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# A smaller slope matches more moments, but tears the bulk of heavy-tailed data apart.
+_LEAST_SLOPE = 0.25
+# The least b keeps the inverse a true cubic's. Up to the greatest, more b allows more skewness.
+_LEAST_B, _MOST_B = 1e-10, 0.17
+_BISECTIONS = 50
+
+
+class Inverse(NamedTuple):
+    """u = centre + width·sinh(asinh(gain·z + shift)/3) solves q(u) = z·std(q)."""
+
+    centre: Floats
+    width: Floats
+    gain: Floats
+    shift: Floats
+
+
+def _quadratic_term(b: Floats, skewness: Floats) -> tuple[Floats, NDArray[np.bool_]]:
+    """The allowed a ≥ 0 that comes nearest to this skewness, and whether it falls short.
+
+    In s = a/std(q), the skewness is Ps − Qs³, so s is the least root of a cubic.
+    """
+    rest = 1 + 6 * b * b
+    P = (6 + 36 * b + 108 * b * b) / rest
+    top = np.sqrt(P / (3 * (2 * P - 8)))
+    s = 2 * top * np.sin(np.arcsin(np.minimum(1.5 * skewness / (P * top), 1)) / 3)
+    most_square = 3 * b * (1 - _LEAST_SLOPE - 3 * b)
+    most = np.sqrt(most_square / (rest + 2 * most_square))
+    allowed = np.minimum(s, most)
+    return allowed * np.sqrt(rest / (1 - 2 * allowed * allowed)), s > most
+
+
+def _variance(a: Floats, b: Floats) -> Floats:
+    return 1 + 2 * a * a + 6 * b * b
+
+
+def _excess_kurtosis(a: Floats, b: Floats) -> Floats:
+    from_b = b * (1 + b * (9 + b * (54 + 135 * b)))
+    from_a = 2 * a * a * (1 + a * a + b * (12 + 45 * b))
+    return 24 * (from_b + from_a) / _variance(a, b) ** 2
+
+
+def fit(skewness: Floats, excess_kurtosis: Floats) -> Inverse:
+    """The cubic with the least b that reaches both moments, or else the greatest b."""
+    low, b = np.full_like(skewness, _LEAST_B), np.full_like(skewness, _MOST_B)
+    for _ in range(_BISECTIONS):
+        middle = (low + b) / 2
+        a, short = _quadratic_term(middle, np.abs(skewness))
+        short |= _excess_kurtosis(a, middle) < excess_kurtosis
+        low, b = np.where(short, middle, low), np.where(short, b, middle)
+    a = np.sign(skewness) * _quadratic_term(b, np.abs(skewness))[0]
+    centre = -a / (3 * b)  # the inflection, about which q is b·v³ + slope·v + level
+    slope = 1 - 3 * b + a * centre
+    level = centre + a * (centre**2 - 1) + b * centre * (centre**2 - 3)
+    width = 2 * np.sqrt(slope / (3 * b))
+    scale = 3 / (slope * width)
+    return Inverse(centre, width, scale * np.sqrt(_variance(a, b)), -scale * level)

@@ -1,0 +1,134 @@
+"""What the four maps share: the checks on data, the call, immutability and pickling."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from .._backend import Array, Backend, backend_of, on_device, sharded
+from .._checks import as_floats, shared_backend
+
+# Between these, sums of a column and reciprocals of its spread stay far from overflow.
+LEAST_SIZE, MOST_SIZE = 1e-280, 1e280
+
+
+def first_table(x: Any) -> tuple[Backend, Array]:
+    """The back end of `x`, and `x` as a checked table. A Dask array stays lazy."""
+    backend, dtype = shared_backend(x=x)
+    x = as_floats("x", x, backend, dtype, lazy=True)
+    if x.ndim != 2 or 0 in x.shape:
+        raise ValueError(
+            f"x must have shape (N, n) with N, n ≥ 1, one row an example; got {tuple(x.shape)}. "
+            "Pass one column as x[:, None], and one example as x[None, :]."
+        )
+    return backend, x
+
+
+def column_peaks(backend: Backend, x: Array, least: float = 0.0) -> Array:
+    """The greatest |x| of each column, (n,). It must be zero, or from `least` to `MOST_SIZE`."""
+    xp = backend.xp
+    peak = backend.cast(backend.gather(xp.max(xp.abs(x), axis=0)))
+    bad = backend.read((peak > MOST_SIZE) | ((peak > 0) & (peak < least)))
+    if bad.any():
+        column = int(bad.argmax())
+        raise ValueError(
+            f"x has values of size {backend.read(peak)[column]:.3g} in column {column}, too near "
+            f"the end of float64's range. Rescale it to between {LEAST_SIZE:g} and {MOST_SIZE:g}."
+        )
+    return peak
+
+
+class Map(ABC):
+    """An immutable map from n columns to k, which computes in float64."""
+
+    _backend: Backend
+    _like: Array  # empty, with the library, device and dtype of the data
+    _n: int
+    _k: int
+
+    def _begin(self, backend: Backend, x: Array, k: int, **state: Any) -> None:
+        like = backend.xp.zeros((0,), dtype=x.dtype, device=backend.device)
+        vars(self).update(_backend=backend, _like=like, _n=x.shape[1], _k=k, **state)
+
+    def _after(self, x: Array, **state: Any) -> Self:
+        """A copy with this state, that has also seen `x`."""
+        new = object.__new__(type(self))
+        like = self._backend.cast(self._like, self._dtype_with(x))
+        vars(new).update(vars(self), _like=like, **state)
+        return new
+
+    def _dtype_with(self, x: Array) -> Any:
+        return self._backend.xp.result_type(self._like.dtype, x.dtype)
+
+    def _check_home(self, name: str, home: Backend | None) -> None:
+        if home is not None and home != self._backend:
+            raise TypeError(
+                f"{name} is of {home}, but this {type(self).__name__} was built on arrays of "
+                f"{self._backend}. Move one of them; nothing is copied between libraries or "
+                "devices implicitly."
+            )
+
+    def _checked(self, x: Any) -> Array:
+        self._check_home("x", backend_of(x))
+        x = as_floats("x", x, self._backend, self._like.dtype, lazy=True)
+        if tuple(x.shape[-1:]) != (self._n,):
+            raise ValueError(
+                f"x must have {self._n} columns on its last axis, like the data that this "
+                f"{type(self).__name__} was built on; got shape {tuple(x.shape)}."
+            )
+        return x
+
+    def _more_rows(self, x: Any) -> Array:
+        """`x`, which is (N, n) or (n,), as a checked table."""
+        x = self._checked(x)
+        if x.ndim > 2:
+            raise ValueError(
+                f"x must have shape (N, {self._n}) or ({self._n},); got {tuple(x.shape)}. "
+                "Reshape it to one row an example."
+            )
+        return x if x.ndim == 2 else x[None, :]
+
+    @abstractmethod
+    def _apply(self, x: Array) -> Array:
+        """The map, from (N, n) to (N, k), in float64 and in memory."""
+
+    def _narrowed(self, what: str, values: Array, dtype: Any, remedy: str) -> Array:
+        with np.errstate(all="ignore"):
+            values = self._backend.cast(values, dtype)
+        if not self._backend.read(self._backend.finite(values)):
+            raise ValueError(f"{what} overflows {dtype}. {remedy}")
+        return values
+
+    def _block(self, x: Array) -> Array:
+        xp, lead = self._backend.xp, tuple(x.shape[:-1])
+        with np.errstate(all="ignore"):
+            u = self._apply(xp.reshape(self._backend.cast(x), (math.prod(lead), self._n)))
+        remedy = "It lies too far from the data that the map was built on; check its units."
+        return self._narrowed("The image of x", xp.reshape(u, (*lead, self._k)), x.dtype, remedy)
+
+    @on_device
+    def __call__(self, x: Any) -> Array:
+        """Map `x`, (..., n), to (..., k), in the dtype of `x`. A Dask table stays lazy."""
+        backend, x = self._backend, self._checked(x)
+        if sharded(x) and x.ndim > 1 and x.size and self._k:
+            return backend.piecewise(self._block, -2, ((*x.shape[:-1], self._k), x.dtype), x)
+        return self._block(backend.gather(x))
+
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is immutable. Build a new one.")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        self.__setattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_backend"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _backend=backend_of(state["_like"]))
+
+    def _details(self) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(n={self._n}{self._details()}, dtype={self._like.dtype})"

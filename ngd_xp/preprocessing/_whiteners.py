@@ -1,0 +1,282 @@
+"""Linear maps to white inputs, found from a whole table or from a stream."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from .._backend import Array, Backend, on_device, sharded
+from .._backend._online import Linear, whitening_steps
+from .._checks import as_number, check_size
+from .._network import Perceptron, check_network
+from .._whitening import whiten
+from ._map import LEAST_SIZE, Map, column_peaks, first_table
+
+# The online rule stops once eps·gain passes this. At about 3, it has whitened the rounding itself.
+_ROUNDING_FLOAT64, _ROUNDING_FLOAT32 = 1e-4, 0.1
+# Rounding the folded weights may move a unit's input by this share of 1 + ‖w‖ + |b|.
+_FOLD_TOLERANCE = 1e-3
+
+
+def _as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+class LinearMap(Map):
+    """u = (x − mean) @ matrix."""
+
+    _state: Linear
+    _centre: bool
+    _count: int  # the rows behind the mean
+
+    def _apply(self, x: Array) -> Array:
+        return (x - self._state.mean) @ self._state.matrix
+
+    @on_device
+    def _shown(self, name: str) -> Array:
+        part, remedy = getattr(self._state, name), "Build the whitener on float64 data."
+        return self._backend.protect(self._narrowed(name, part, self._like.dtype, remedy))
+
+    @property
+    def mean(self) -> Array:
+        """What is taken from each row, (n,). Zeros without centring."""
+        return self._shown("mean")
+
+    @property
+    def matrix(self) -> Array:
+        """The (n, k) matrix in u = (x − mean) @ matrix. The paper's B is its transpose."""
+        return self._shown("matrix")
+
+    @on_device
+    def fold(self, net: Perceptron) -> Perceptron:
+        """The network on raw inputs that equals x ↦ ``net(self(x))``, in O(nkm).
+
+        Its weights are W′ = matrix @ W, and its thresholds b′ = b − mean @ W′.
+
+        Parameters
+        ----------
+        net : Perceptron
+            A network, or a batch of them, on the k white inputs.
+
+        Returns
+        -------
+        Perceptron
+            On n inputs, with the same dtype, batch and trained parts. If the whitener centres and
+            `net` has no `b`, it gains a frozen one.
+
+        Examples
+        --------
+        >>> raw = Whitener([[1.0], [3.0], [5.0]]).fold(Perceptron([[4.0]]))
+        >>> raw.W, raw.b, raw.frozen
+        (array([[2.]]), array([-6.]), ('b',))
+        """
+        check_network(net)
+        self._check_home("net", net._backend)
+        backend, xp, layout = self._backend, self._backend.xp, net._layout
+        if layout.n != self._k:
+            raise ValueError(
+                f"net must take the whitener's {self._k} outputs, but has {layout.n} inputs. Build "
+                "it on whitener(x), which has fewer columns than x if x lacks full rank."
+            )
+        matrix, mean, peak = self._state
+        white = backend.cast(backend.gather(net._parts.W))
+        with np.errstate(all="ignore"):
+            exact_W = white @ matrix.mT
+            W = backend.cast(exact_W, net.dtype)
+            given_b = backend.cast(net._parts.b)
+            exact_b = given_b - backend.cast(W) @ mean
+            b = backend.cast(exact_b, net.dtype)
+            error = xp.abs(backend.cast(W) - exact_W) @ peak + xp.abs(backend.cast(b) - exact_b)
+            size = 1 + xp.sqrt(xp.sum(white * white, axis=-1)) + xp.abs(given_b)
+        if not backend.read(xp.all(error <= _FOLD_TOLERANCE * size)):
+            raise ValueError(
+                f"net cannot hold the folded weights in {net.dtype}: the raw columns are too "
+                "large, too small, nearly collinear, or far from zero for their spread. Use a "
+                "float64 network, or keep the whitener apart and call net(whitener(x))."
+            )
+        gains_b = self._centre and net.b is None
+        return Perceptron(
+            layout.unflatten(backend, W).mT,
+            net.a,
+            layout.unflatten(backend, b) if gains_b or net.b is not None else None,
+            net.c,
+            activation=net.activation,
+            frozen=(*net.frozen, "b") if gains_b else net.frozen,
+        )
+
+
+def _triangular(backend: Backend, whitener: Array, colourer: Array) -> Array:
+    """Drop the unused directions, and turn the others so that colourerᵀ is upper triangular."""
+    xp, present = backend.xp, colourer != 0
+    used = np.flatnonzero(backend.read(xp.any(present, axis=0)))
+    if not used.size:
+        return backend.zeros((whitener.shape[0], 0))
+    varying = np.flatnonzero(backend.read(xp.any(present, axis=1)))
+    columns, rows = backend.put(used, xp.int64), backend.put(varying[: used.size], xp.int64)
+    leading = xp.take(xp.take(colourer, rows, axis=0), columns, axis=1)
+    Q, R = xp.linalg.qr((leading / xp.max(xp.abs(leading), axis=1, keepdims=True)).mT)
+    signs = 1 - 2 * backend.cast(xp.linalg.diagonal(R) < 0)
+    return xp.take(whitener, columns, axis=1) @ (Q * signs)
+
+
+class Whitener(LinearMap):
+    """The linear map that gives a table mean zero and covariance I, found in O(Nn·min(N, n)).
+
+    It is u = F⁻¹(x − x̄), where FFᵀ is the Cholesky factorisation of the covariance
+    Σ(xₜ − x̄)(xₜ − x̄)ᵀ/(N − 1). Directions in which `x` varies by little more than its rounding are
+    dropped, so u has `rank` columns, and is white on them.
+
+    Parameters
+    ----------
+    x : array, (N, n)
+        One row an example. It may be a Dask array.
+    centre : bool
+        If false, x̄ is 0 and the divisor is N: the second moments become I.
+
+    Examples
+    --------
+    >>> whitener = Whitener([[1.0, 2.0], [3.0, 6.0], [5.0, 10.0]])
+    >>> whitener.rank
+    1
+    >>> whitener([[1.0, 2.0], [7.0, 14.0]])
+    array([[-1.],
+           [ 2.]])
+    """
+
+    @on_device
+    def __init__(self, x: Any, *, centre: bool = True) -> None:
+        centre = _as_flag("centre", centre)
+        backend, x = first_table(x)
+        peak, rows = column_peaks(backend, x, LEAST_SIZE), x.shape[0]
+        with np.errstate(under="ignore"):
+            found = whiten(backend, x[None, ...], centre)
+            matrix = _triangular(backend, found.whitener[0, ...], found.colourer[0, ...])
+        state = Linear(matrix * math.sqrt((rows - centre) / rows), found.mean[0, 0, :], peak)
+        count = rows if centre else 0
+        self._begin(backend, x, matrix.shape[1], _state=state, _centre=centre, _count=count)
+
+    @property
+    def rank(self) -> int:
+        """k, the number of directions in which the table varies, and of columns in the output."""
+        return self._k
+
+    def _details(self) -> str:
+        return f", rank={self._k}, centre={self._centre}"
+
+
+class OnlineWhitener(LinearMap):
+    """The paper's online whitening rule (47), at one step an example and O(nk) a step.
+
+    Each row x first joins the running mean x̄. Then, with u = B(x − x̄) and μ = `rate`,
+
+        B ← (1 + μ)B − μuuᵀB.
+
+    A step raises ValueError if μ‖u‖² ≥ 1, or if B has grown until it magnifies the rounding of x,
+    as it does on constant or collinear columns.
+
+    Parameters
+    ----------
+    x : array, (N, n)
+        The first rows of the stream.
+    rate : float
+        μ, between 0 and 1. B remembers about 1/μ rows, and needs several times that to settle.
+    centre : bool
+        If false, x̄ stays 0.
+    start : Whitener or OnlineWhitener, optional
+        Gives the first B, in place of I, and the running mean so far. A `Whitener` removes the
+        data's scale, and its collinear directions for good: u keeps its k = `rank` columns.
+
+    Examples
+    --------
+    >>> whitener = OnlineWhitener([[2.0]], rate=0.125, centre=False)
+    >>> whitener.matrix
+    array([[0.625]])
+    >>> whitener.update([[0.0]]).matrix
+    array([[0.703125]])
+    """
+
+    _rate: float
+
+    @on_device
+    def __init__(
+        self,
+        x: Any,
+        rate: float,
+        *,
+        centre: bool = True,
+        start: "Whitener | OnlineWhitener | None" = None,
+    ) -> None:
+        rate, centre = as_number("rate", rate), _as_flag("centre", centre)
+        if rate >= 1:
+            raise ValueError(f"rate must be below 1, got {rate}. Try 0.001.")
+        if not isinstance(start, LinearMap | None):
+            raise TypeError(
+                f"start must be a Whitener, an OnlineWhitener or None, got {type(start).__name__}."
+            )
+        backend, x = first_table(x) if start is None else (start._backend, start._more_rows(x))
+        with backend.scope():
+            n = x.shape[1]
+            zeros, count = backend.zeros((n,)), 0
+            if start is None:
+                check_size("The whitening matrix", (n, n), "Pass start=Whitener(first_rows).")
+                state = Linear(backend.eye(n), zeros, zeros)
+            elif centre:
+                state, count = start._state, start._count
+            else:
+                state = start._state._replace(mean=zeros)
+            k = state.matrix.shape[1]
+            self._begin(backend, x, k, _state=state, _centre=centre, _count=count, _rate=rate)
+            vars(self).update(self._stepped(x))
+
+    @on_device
+    def update(self, x: Any) -> Self:
+        """The whitener after the rows of `x`, (N, n) or (n,), in their order.
+
+        How the stream is cut into calls does not change the result.
+
+        Examples
+        --------
+        >>> OnlineWhitener([[0.0]], rate=0.01).update([[1.0], [5.0]]).mean
+        array([2.])
+        """
+        x = self._more_rows(x)
+        return self._after(x, **self._stepped(x))
+
+    def _stepped(self, x: Array) -> dict[str, Any]:
+        if sharded(x):
+            raise TypeError(
+                "x is a Dask array, but the online rule takes one row at a time. Pass its blocks "
+                "of rows to update in turn, each computed, or use Whitener."
+            )
+        backend, rows, state = self._backend, x.shape[0], self._state
+        weights = self._centre / (self._count + np.arange(1.0, rows + 1))
+        rounding = _ROUNDING_FLOAT32 if x.dtype == backend.xp.float32 else _ROUNDING_FLOAT64
+        most_gain = rounding / float(backend.xp.finfo(x.dtype).eps)
+        with np.errstate(all="ignore"):
+            for first, after, figures in whitening_steps(backend, state, x, weights, self._rate):
+                sound = figures < (1 / self._rate, most_gain**2)
+                if not sound.all():
+                    row = int(sound.all(axis=1).argmin())
+                    energy = None if sound[row, 0] else float(figures[row, 0])
+                    raise ValueError(self._failure(first + row, energy, x.dtype))
+                state = after
+        return {"_state": state, "_count": self._count + rows * self._centre}
+
+    def _failure(self, row: int, energy: float | None, dtype: Any) -> str:
+        if energy is None:
+            return (
+                f"At row {row} of x, the whitening matrix has come to magnify the rounding of "
+                f"{dtype}. Columns of x are constant or collinear, where the rule grows without "
+                "bound, or are very large. Drop or rescale them, or pass "
+                "start=Whitener(first_rows), which does both."
+            )
+        return (
+            f"rate={self._rate:g} is too large for row {row} of x: rate·‖u‖² is "
+            f"{self._rate * energy:.3g}, and must stay below 1. Lower the rate, remove outliers, "
+            "or pass start=Whitener(first_rows) to take out the data's scale."
+        )
+
+    def _details(self) -> str:
+        return f", rate={self._rate}, centre={self._centre}"
