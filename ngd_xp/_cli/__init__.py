@@ -2,10 +2,13 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from .. import __version__
+from .._experiments import EXPERIMENTS
 from ._demo import demo
 from ._info import info
+from ._reproduce import reproduce
 
 
 def _seed(text: str) -> int:
@@ -23,8 +26,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     shown = commands.add_parser("demo", help="train a student two ways, and time one inverse")
     shown.add_argument("--seed", type=_seed, default=0, help="seed of the teacher and its data")
     commands.add_parser("info", help="print versions and the back ends that work")
+    run = commands.add_parser("reproduce", help="run the experiments of the paper and the slides")
+    run.add_argument("name", choices=[*EXPERIMENTS, "all"], help="an experiment, or all of them")
+    run.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="where NAME.png and NAME.json go"
+    )
+    run.add_argument("--quick", action="store_true", help="make fewer and shorter runs")
     options = parser.parse_args(arguments)
     try:
+        if options.command == "reproduce":
+            return reproduce(options.name, options.out, options.quick)
         return demo(options.seed) if options.command == "demo" else info()
     except KeyboardInterrupt:
         return 130

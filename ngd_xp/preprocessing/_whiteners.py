@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from .._backend import Array, Backend, on_device, sharded
-from .._backend._online import Linear, whitening_steps
+from .._backend._online_whitening import Linear, whitening_steps
 from .._checks import as_number, check_size
 from .._network import Perceptron, check_network
 from .._whitening import whiten
