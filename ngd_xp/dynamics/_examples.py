@@ -28,7 +28,8 @@ class _Source:
         layout, n = net._layout, net._layout.n
         normal = self._rng.standard_normal((rows, layout.count, n + layout.p))
         normal = xp.permute_dims(backend.put(normal, net.dtype), (1, 0, 2))
-        x, noise = normal[..., :n], normal[..., n:] * self._noise_std
+        x = backend.copy(normal[..., :n], net.dtype)  # every later pass is quicker in C order
+        noise = backend.copy(normal[..., n:], net.dtype) * self._noise_std
         z = Data(backend, x, noise).outputs(net._parts, net.activation) + noise
         return layout.unflatten(backend, x), xp.reshape(z, (*layout.batch, rows, *layout.outputs))
 
@@ -51,7 +52,6 @@ def draw(teacher: Model, rows: int, noise_std: Any = 0.0, rng: Any = None) -> tu
     Returns
     -------
     x : array, (..., N, n)
-        It may be a strided view.
     z : array, (..., N) or (..., N, p)
 
     Examples
