@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._backend import Array, rules
+from .._backend import Array, Backend, rules
 from .._checks import Pending
 from .._errors import SingularFisherError, warn_ill_conditioned
 from .._linalg import Factor
@@ -89,6 +89,22 @@ class Verdict:
             f"{remedy}{', or use float64' if self._single else ''}."
         )
         self._warned = True
+
+
+def judge_loss(backend: Backend, losses: dict[str, Array]) -> None:
+    """Judge factors by which rounding grows, as condition numbers. Keys give cause and remedy."""
+    sound = backend.all_true([loss <= 1 / DOUBTFUL for loss in losses.values()])
+    doubts = [
+        (float(np.nan_to_num(backend.read(backend.xp.max(loss)), nan=np.inf, posinf=np.inf)), cause)
+        for (cause, loss), is_sound in zip(losses.items(), sound, strict=True)
+        if not is_sound
+    ]
+    if doubts:
+        worst, cause = max(doubts)
+        detail = f"(rounding grows by about {worst:.0e}): {cause}."
+        if worst > 1 / SINGULAR:
+            raise SingularFisherError(f"The Fisher matrix is singular in effect {detail}")
+        warn_ill_conditioned(f"Results from the Fisher matrix may have few correct digits {detail}")
 
 
 def _overflows_float32() -> str:

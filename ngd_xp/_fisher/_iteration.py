@@ -19,7 +19,7 @@ class Iteration:
     def __init__(self, core: Entries, damping: Array) -> None:
         backend = self.backend = core.backend
         xp, layout = backend.xp, core.layout
-        self._precondition = Preconditioner(core, damping)
+        self._model = Preconditioner(core, damping)
         self._core, self._damping = core, damping[:, None, None]
         self.scale = backend.unit_scale(core.sizes + damping[:, None])
         # No eigenvalue exceeds the sum of the greatest ones of the diagonal blocks.
@@ -31,6 +31,9 @@ class Iteration:
         product = self._core.times(V)
         product += self._damping * V
         return product
+
+    def _precondition(self, V: Array) -> Array:
+        return self._model(V)
 
     def _run(self, V: Array, tol: float, steps: int, *, strict: bool, flat: float = 0) -> Outcome:
         solver = ConjugateGradients(
@@ -62,7 +65,7 @@ class Iteration:
             high = greatest_eigenvalue(backend, lambda X: self._times(X * scale) * scale, start)
         if not backend.all_true([outcome.converged])[0]:
             # No diagonal block has a lower eigenvalue than the whole, and this one can be factored.
-            radial = self._precondition.radial
+            radial = self._model.radial
             block = Factor.of(backend, radial.dense(), radial.sizes, self._damping[:, 0, 0], 1)
             least = xp.where(block.positive, block.extremes()[0], xp.zeros_like(low))
             low = xp.where(least < low, least, low)

@@ -1,22 +1,20 @@
-"""The Fisher matrix as an operator, and the Cramér-Rao bound."""
+"""The Fisher matrix as an operator."""
 
 from typing import Any
 
 from .._backend import Array, on_device
-from .._checks import Pending, as_number, as_positive
+from .._checks import Pending, as_positive
 from .._linalg import square_root
-from .._network import Perceptron, check_network
 from ._inverse import FisherInverse
 from ._method import Method
 from ._operator import Index, Operator
 from ._solver import Solver
-from ._structure import Structure
 
 _EXPECTED_VECTORS = 32  # an inverse is asked for so that it can be used many times
 
 
 class Fisher(Operator):
-    """The Fisher information G in one example, for x ~ N(0, I). `fisher` builds it."""
+    """The Fisher information G in one example, for a Gaussian input. `fisher` builds it."""
 
     def _times(self, V: Array) -> Array:
         core = self._structure.core
@@ -133,71 +131,3 @@ class Fisher(Operator):
         v = self._check_vectors(v, pending)
         chosen, vectors = Method.checked(method, tol, max_steps), self._count_vectors(v)
         return self._inverse(damping, chosen, vectors, pending)._product(v)
-
-
-@on_device
-def fisher(net: Perceptron, noise_std: Any = 1.0) -> Fisher:
-    """The Fisher information in one example, G = E[Jᵀ diag(σ⁻²) J] with J = ∂f/∂θ.
-
-    The mean is over x ~ N(0, I) and takes no samples. It is exact for that input only. Building
-    the operator costs O(nm²).
-
-    Parameters
-    ----------
-    net : Perceptron
-        One network or a batch.
-    noise_std : float or array, (p,)
-        σ of the Gaussian noise on the output: a number, or one per output. Leave it at 1 for a
-        step from ``net.gradient``, whose loss has no σ either.
-
-    Returns
-    -------
-    Fisher
-        An operator of shape (..., d, d).
-
-    Examples
-    --------
-    >>> import ngd_xp as ngd
-    >>> ngd.fisher(ngd.Perceptron([[1.0], [0.0]], activation="relu"), noise_std=0.5).to_dense()
-    array([[2., 0.],
-           [0., 2.]])
-    """
-    check_network(net)
-    pending = Pending(net._backend)
-    noise_std = as_positive("noise_std", noise_std, pending, (net._layout.p,), "output")
-    return Fisher(Structure.of(net, noise_std, pending))
-
-
-@on_device
-def cramer_rao_bound(net: Perceptron, noise_std: Any = 1.0, n_samples: float = 1) -> Array:
-    """Tr(G⁻¹)/n_samples: the least E‖θ̂ − θ‖² of any unbiased estimator, for x ~ N(0, I).
-
-    Parameters
-    ----------
-    net : Perceptron
-        The true network, or a batch.
-    noise_std : float or array, (p,)
-        σ of the output noise: a number, or one per output.
-    n_samples : float
-        The number of examples.
-
-    Returns
-    -------
-    array, (...)
-        A mean square. The cost is O(nm² + r³m³) with r = min(n, m).
-
-    Raises
-    ------
-    SingularFisherError
-        Where the parameters cannot be identified, so that no finite bound exists.
-
-    Examples
-    --------
-    >>> import ngd_xp as ngd
-    >>> teacher = ngd.Perceptron([[1.0], [0.0], [0.0]], activation="relu")
-    >>> print(f"{ngd.cramer_rao_bound(teacher, noise_std=0.1, n_samples=100):.6f}")
-    0.000600
-    """
-    n_samples = as_number("n_samples", n_samples)
-    inverse = fisher(net, noise_std).inverse(method="schur")
-    return inverse._export_numbers(inverse._trace() / n_samples)

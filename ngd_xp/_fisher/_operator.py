@@ -54,6 +54,11 @@ class Operator(ABC):
     @abstractmethod
     def _dense(self) -> Array: ...
 
+    @property
+    def _normals(self) -> int:
+        """The length of the rows that `_colour` takes."""
+        return self._layout.d
+
     def _export(self, x: Array) -> Array:
         """Give a new (B, ...) array the caller's batch axes and dtype."""
         return self._layout.unflatten(self._backend, self._backend.cast(x, self.dtype))
@@ -131,7 +136,10 @@ class Operator(ABC):
 
     @on_device
     def eigvalsh(self) -> Array:
-        """All eigenvalues in ascending order, (..., d), in O(r³m³ + d log d)."""
+        """All eigenvalues in ascending order, (..., d), in O(r³m³ + d log d).
+
+        With `mean` or `cov` they come from a dense matrix, in O(d³).
+        """
         xp = self._backend.xp
         core, *outside = self._eigenvalues()
         if chunks := self._structure.chunks:
@@ -148,7 +156,7 @@ class Operator(ABC):
 
         `rng` is a seed or a `numpy.random.Generator`. Each draw costs about one product.
         """
-        shape = (self._layout.count, as_count("k", k), self._layout.d)
+        shape = (self._layout.count, as_count("k", k), self._normals)
         if chunks := self._structure.chunks:
             white = shards().normal(as_generator(rng), shape, chunks, self.dtype)
         else:

@@ -65,9 +65,12 @@ def _separated(backend: Backend, x: Array) -> Iterator[Array]:
 
 
 class Preconditioner:
-    """Call it on rows (B, k, d) of the core's parameters."""
+    """Call it on rows (B, k, d) of the core's parameters.
 
-    def __init__(self, core: Entries, damping: Array) -> None:
+    `by_parameter`, if given, replaces `damping` on the radial parameters, one number for each.
+    """
+
+    def __init__(self, core: Entries, damping: Array, by_parameter: Array = None) -> None:
         backend = self.backend = core.backend
         layout = core.layout.with_inputs(1)
         check_size(
@@ -80,7 +83,11 @@ class Preconditioner:
         schur = radial.dense()
         if "W" in layout.trained:
             schur += self._eliminate_turns(damping)
-        self._schur = _factor(backend, schur, radial.sizes, damping)
+        sizes = radial.sizes
+        if by_parameter is not None:
+            schur += by_parameter[..., None] * backend.eye(layout.d)
+            sizes, damping = sizes + by_parameter, backend.xp.zeros_like(damping)
+        self._schur = _factor(backend, schur, sizes, damping)
 
     def _eliminate_turns(self, damping: Array) -> Array:
         """Set up the moves across each wᵢ. Return what removing them adds to the radial block."""

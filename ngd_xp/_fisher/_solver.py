@@ -35,25 +35,33 @@ class Solver:
         self._verdict = (
             None if pending is None else Verdict(structure, damping, self.outside, pending)
         )
+        self._prepare(vectors)
+
+    def _prepare(self, vectors: int) -> None:
         self._factor: Factor | None = None
-        steps = method.steps(structure, vectors)
+        steps = self._method.steps(self.structure, vectors)
         self._iteration = self._start_iteration(steps) if steps else None
         if self._iteration is None:
             self.factor()
 
+    def _new_factor(self) -> Factor:
+        core, dense = self.structure.core, self.structure.dense_core()
+        return Factor.of(core.backend, dense, core.sizes, self._damping, core.layout.n)
+
+    def _new_iteration(self) -> Iteration:
+        return Iteration(self.structure.core, self._damping)
+
     def factor(self) -> Factor:
         """The dense core's factor, which is made on first need."""
         if self._factor is None:
-            core, verdict = self.structure.core, self._verdict
-            dense = self.structure.dense_core()
-            factor = Factor.of(core.backend, dense, core.sizes, self._damping, core.layout.n)
+            factor, verdict = self._new_factor(), self._verdict
             if verdict and not verdict.proves_sound(factor.bounds(self._damping), factor.positive):
                 verdict.give(factor.extremes(), factor.positive)
             self._factor = factor
         return self._factor
 
     def _start_iteration(self, steps: int) -> Iteration | None:
-        iteration, verdict = Iteration(self.structure.core, self._damping), self._verdict
+        iteration, verdict = self._new_iteration(), self._verdict
         if verdict is None or verdict.proves_sound(iteration.bounds(self._damping)):
             return iteration
         outcome, extremes = iteration.explore(steps)
@@ -88,11 +96,17 @@ class Solver:
             f"{residual:.1e}{detail}. {advice.capitalize()}."
         )
 
-    def _on_core(self, V: Array) -> Array:
+    def _iterate(self, iteration: Iteration, V: Array, steps: int) -> Outcome:
+        return iteration.solve(V, self._method.tol, steps)
+
+    def _substitute(self, V: Array) -> Array:
+        return self.factor().solve(V)
+
+    def _by_method(self, V: Array) -> Array:
         method, iteration = self._method, self._iteration
         steps = method.steps(self.structure, V.shape[1]) if iteration else 0
         if iteration and steps:
-            outcome = iteration.solve(V, method.tol, steps)
+            outcome = self._iterate(iteration, V, steps)
             if self._finished(outcome):
                 return outcome.x
             if not method.can_factor(self.structure):
@@ -100,9 +114,9 @@ class Solver:
                     return outcome.x  # every iterate points downhill
                 self._give_up(outcome, steps, "", method.tol)
             self._iteration = None
-        return self.factor().solve(V)
+        return self._substitute(V)
 
     def solve(self, V: Array) -> Array:
         """For the rows of V, (B, k, d)."""
         outside = None if self.outside is None else self.outside.inverse
-        return self.structure.apply(V, self._on_core, outside)
+        return self.structure.apply(V, self._by_method, outside)

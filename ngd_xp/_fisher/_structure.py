@@ -15,6 +15,23 @@ from ._entries import Entries
 _HEADROOM = 1e14  # entries are at most a²/σ² or 1/σ² times this, within the range of the tables
 
 
+def require_gain(net: Perceptron, a: Array, noise_std: Array, pending: Pending) -> Array:
+    """Λ's diagonal, with the check that the matrix fits the network's dtype."""
+    xp = net._backend.xp
+    limit = min(float(xp.finfo(net.dtype).max) / _HEADROOM, 1e200)
+    with np.errstate(all="ignore"):
+        precision = 1 / noise_std**2
+        gain = (1 + a * a) * precision
+    pending.require(
+        (gain < limit) & (precision > 1 / limit),
+        lambda: (
+            f"The Fisher matrix may leave the range of {net.dtype}: a, noise_std or its "
+            "reciprocal is too large. Rescale the output."
+        ),
+    )
+    return precision
+
+
 @dataclass(frozen=True)
 class Structure:
     net: Perceptron
@@ -24,19 +41,9 @@ class Structure:
     @classmethod
     def of(cls, net: Perceptron, noise_std: Array, pending: Pending) -> "Structure":
         """Build it, with one read that also settles `pending`."""
-        backend, xp = net._backend, net._backend.xp
+        backend = net._backend
         a, b = backend.cast(net._parts.a), backend.cast(net._parts.b)
-        limit = min(float(xp.finfo(net.dtype).max) / _HEADROOM, 1e200)
-        with np.errstate(all="ignore"):
-            precision = 1 / noise_std**2
-            gain = (1 + a * a) * precision
-        pending.require(
-            (gain < limit) & (precision > 1 / limit),
-            lambda: (
-                f"The Fisher matrix may leave the range of {net.dtype}: a, noise_std or its "
-                "reciprocal is too large. Rescale the output."
-            ),
-        )
+        precision = require_gain(net, a, noise_std, pending)
 
         def decide(norms: Array, *questions: Array) -> list[bool]:
             require_range(pending, norms, b)

@@ -1,0 +1,120 @@
+"""Eliminate the white weights outside a span, when each coordinate has its own damping.
+
+There the matrix is (C + λ₀I) ⊗ I + I ⊗ diag(ε). Along the k-th of the axes P of C + λ₀I, its
+inverse is the diagonal hₖ = 1/(1 + γₖε). Minimising over all that is outside the span of B leaves
+Hₖ⁻¹ on the span, where Hₖ = Bᵀ diag(hₖ) B. docs/inputs.md has the rest.
+"""
+
+from .._backend import Array, Backend, slabs
+from .._checks import check_size
+from .._linalg import Axes, Factor
+from ._inputs import Change
+
+_ENTRIES_AT_ONCE = 2**20
+
+
+def graded_basis(backend: Backend, rows: Array, h: Array, pull: Array) -> Array:
+    """Orthonormal columns B that span `rows`, and make (Bᵀ diag(h) B)⁻¹ + Bᵀ pull pullᵀ B diagonal.
+
+    Heavily damped directions are then coordinates, so that scaling removes them from the condition.
+    `h` and `pull` are (B, n), or None for ones and zeros.
+    """
+    xp = backend.xp
+
+    def rotation(A: Array) -> tuple[Array, Array]:
+        _, values, vectors = backend.decompose(xp.linalg.svd, backend.qr(A)[1])
+        return values, vectors.mT
+
+    B = backend.qr(rows.mT)[0]
+    values = xp.ones_like(B[:, 0, :])
+    if h is not None:
+        values, vectors = rotation(xp.sqrt(h)[..., None] * B)
+        values, B = xp.maximum(values, xp.sqrt(xp.min(h, axis=-1, keepdims=True))), B @ vectors
+    if pull is not None:
+        stiffness = backend.eye(B.shape[-1]) / values[..., None]
+        B = B @ rotation(xp.concat([pull[:, None, :] @ B, stiffness], axis=1))[1]
+    return B
+
+
+class Complement:
+    """For the basis `B`, (B, n, r), and `h`, (B, m, n). One row of h serves if all are equal.
+
+    Weights are (B, k, m, n), and their coordinates in the span (B, k, m, r). Free weights are along
+    the axes, and have no part in the span.
+    """
+
+    def __init__(self, backend: Backend, axes: Axes, B: Array, h: Array) -> None:
+        self.backend, self.axes, self.B, self.h = backend, axes, B, h
+        xp, (count, rows, n), r = backend.xp, h.shape, B.shape[-1]
+        shape = (count, rows, r, r)
+        check_size("The damping for these inputs", shape, "Use fewer units or a smaller batch.")
+        H = backend.zeros(shape)
+        width = min(n, max(r, _ENTRIES_AT_ONCE // r))
+        for some in slabs(n, width):
+            part = B[:, None, some, :]
+            for ks in slabs(rows, max(1, _ENTRIES_AT_ONCE // max(1, count * width * r))):
+                H[:, ks, ...] += (part.mT * h[:, ks, None, some]) @ part
+        sizes = xp.reshape(xp.linalg.diagonal(H), (count * rows, r))
+        H = xp.reshape(H, (count * rows, r, r))
+        factor = Factor.of(backend, H, sizes, backend.zeros((count * rows,)), 1)
+        self._root, self._inverse = (
+            xp.reshape(factor.root, shape),
+            xp.reshape(factor.inverse, shape),
+        )
+        self._logdet = xp.reshape(factor.logdet(), (count, rows))
+        loss = xp.linalg.diagonal(factor.inverse) * sizes
+        self.loss = xp.where(factor.positive[:, None], loss, xp.full_like(loss, xp.inf))
+        self.added = self._inverse - backend.eye(r)  # what ε adds to the span, along each axis
+
+    def by_axis(self, Y: Array, matrices: Array) -> Array:
+        """Multiply each axis's coordinates by its own r×r matrix."""
+        swap = (0, 2, 1, 3)
+        return self.backend.xp.permute_dims(self.backend.xp.permute_dims(Y, swap) @ matrices, swap)
+
+    def onto_axes(self, Y: Array) -> Array:
+        return self.axes.inverse[:, None, ...] @ Y
+
+    def off_axes(self, forces: Array) -> Array:
+        """The transpose of `onto_axes`."""
+        return self.axes.inverse.mT[:, None, ...] @ forces
+
+    def restrict(self, V: Array) -> tuple[Array, Array]:
+        """The right-hand side that V leaves on the span, and the free weights' response to it."""
+        B, h = self.B[:, None, ...], self.h[:, None, ...]
+        V = self.axes.P.mT[:, None, ...] @ V
+        forces = self.by_axis((h * V) @ B, self._inverse)
+        return self.off_axes(forces), h * (V - forces @ B.mT)
+
+    def draw(self, V: Array) -> tuple[Array, Array]:
+        """Part draws from N(0, I) into such draws on the span, and draws that `lift` makes free."""
+        free = self.backend.xp.sqrt(self.h)[:, None, ...] * V
+        return self.by_axis(free @ self.B[:, None, ...], self._root), free
+
+    def lift(self, Y: Array, free: Array = None) -> Array:
+        """The weights whose coordinates are Y. Whatever `free` has in the span is removed."""
+        B, h, Y = self.B[:, None, ...], self.h[:, None, ...], self.onto_axes(Y)
+        X = h * (self.by_axis(Y if free is None else Y - free @ B, self._inverse) @ B.mT)
+        return self.axes.P[:, None, ...] @ (X if free is None else X + free)
+
+    def logdet(self) -> Array:
+        """What ε adds to the logarithm of the eliminated block's determinant."""
+        xp, m = self.backend.xp, self.axes.P.shape[-1]
+        each = self._logdet - xp.sum(xp.log(self.h), axis=-1)
+        return xp.sum(each, axis=-1) * (m / self.h.shape[1])
+
+    def variances(self, change: Change) -> tuple[Array, Array, Array]:
+        """For each axis, after `change`: the variances of the free weights, (B, m, n); the sizes
+        of the terms whose difference those are; and the Gram matrix of `lift`, (B, m, r, r).
+        """
+        backend, xp = self.backend, self.backend.xp
+        gross = Change(backend, change.source, change.target, change.M**2).weights(self.h)
+        seen, grams = [], []
+        for h, root in zip(*(xp.unstack(x, axis=1) for x in (self.h, self._root)), strict=True):
+            rows = change.weights(root.mT @ (self.B.mT * h[:, None, :]))
+            seen.append(xp.sum(rows * rows, axis=1))
+            rows = root @ rows
+            grams.append(rows @ rows.mT)
+        if self.B.shape[1] == self.B.shape[2]:  # nothing is free
+            gross = xp.zeros_like(gross)
+        free = backend.at_least(gross - xp.stack(seen, axis=1), 0.0)
+        return free, gross, xp.stack(grams, axis=1)

@@ -1,0 +1,194 @@
+"""A Gaussian input x = μ + Lu with u ~ N(0, I): its checks, and the change to white parameters."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._backend import Array, Backend, sharded
+from .._checks import Pending, as_floats
+from .._linalg import Axes, Factor
+from .._network import Layout, Parts, Perceptron
+from .._tables import LARGEST
+from ._condition import SINGULAR, judge_loss
+
+_ASYMMETRY_FLOAT64, _ASYMMETRY_FLOAT32 = 1e-10, 1e-5  # of a correlation, put down to rounding
+_RANGE_FLOAT64, _RANGE_FLOAT32 = 1e60, 1e24  # of a variance or a squared mean
+
+
+@dataclass(frozen=True)
+class Change:
+    """The linear map (W, b) → (W M, b + W·shift) on rows (B, k, d), and its transpose.
+
+    M is a matrix or a diagonal. None stands for no change. Only `target` need have a b.
+    """
+
+    backend: Backend
+    source: Layout
+    target: Layout
+    M: Array = None
+    shift: Array = None
+
+    def weights(self, W: Array, *, transposed: bool = False) -> Array:
+        if self.M is None:
+            return W
+        if self.M.ndim == 1:
+            return W * self.M
+        xp, M = self.backend.xp, self.M.mT if transposed else self.M
+        return xp.reshape(self.backend.matmul(xp.reshape(W, (-1, M.shape[0])), M), W.shape)
+
+    def __call__(self, V: Array) -> Array:
+        if self.M is None and self.shift is None:
+            return V
+        W, a, b, c = map(self.source.split(self.backend, V).get, Parts._fields)
+        if self.shift is not None:
+            b = self.backend.vecdot(W, self.shift) + (0.0 if b is None else b)
+        return self.target.join(self.backend, Parts(self.weights(W), a, b, c))
+
+    def transposed(self, V: Array) -> Array:
+        if self.M is None and self.shift is None:
+            return V
+        parts = Parts(*map(self.target.split(self.backend, V).get, Parts._fields))
+        W = self.weights(parts.W, transposed=True)
+        if self.shift is not None:
+            W = W + parts.b[..., None] * self.shift
+        return self.source.join(self.backend, parts._replace(W=W))
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """N(μ, LLᵀ). The columns of L are orthogonal, so damping is diagonal in the white weights."""
+
+    mean: Array  # (n,), or None if it is zero
+    variances: Array  # (n,)
+    L: Array  # (n, n), or its diagonal
+    L_inverse: Array
+    metric: Array  # (n,): the diagonal of (LᵀL)⁻¹
+    logdet: Array  # of the covariance
+    # The factors by which rounding grows in any inverse, and in a damped one.
+    collinearity: Array
+    spread: Array
+
+    @classmethod
+    def checked(cls, net: Perceptron, mean: Any, cov: Any, pending: Pending) -> "Gaussian":
+        backend, xp, n = net._backend, net._backend.xp, net._layout.n
+        if sharded(net._parts.W):
+            raise TypeError(
+                "mean and cov need W in memory, but it is a Dask array. Build the Perceptron from "
+                "W.compute(), or whiten the inputs and leave mean and cov out."
+            )
+        mean = _shaped("mean", 0.0 if mean is None else mean, [(n,)], pending)
+        cov = _shaped("cov", 1.0 if cov is None else cov, [(n,), (n, n)], pending)
+        mean = backend.zeros((n,)) + backend.cast(mean)
+        variances = xp.linalg.diagonal(cov) if cov.ndim == 2 else cov
+        variances = backend.zeros((n,)) + backend.cast(variances)
+        pending.require(variances > 0, lambda: _not_positive(backend.read(variances)))
+        limit = _RANGE_FLOAT32 if net.dtype == xp.float32 else _RANGE_FLOAT64
+        pending.require(
+            (variances < limit) & (variances > 1 / limit) & (xp.abs(mean) < limit**0.5),
+            lambda: (
+                f"The Fisher matrix may leave the range of {net.dtype}: the variances in cov must "
+                f"lie between {1 / limit:g} and {limit:g}, and mean below {limit**0.5:g}. Rescale "
+                "the inputs."
+            ),
+        )
+        off_diagonal = [(cov == 0) | (backend.eye(n) > 0)] if cov.ndim == 2 else []
+        centred, *uncorrelated = pending.settle(mean == 0, *off_diagonal)
+        mean, one = None if centred else mean, backend.zeros(()) + 1
+        if all(uncorrelated):
+            L, logdet = xp.sqrt(variances), xp.sum(xp.log(variances))
+            return cls(mean, variances, L, 1 / L, 1 / variances, logdet, one, one)
+        factor, collinearity = _factor(cov, variances, pending)
+        axes = Axes.of(factor)
+        P, inverse, metric = (x[0, ...] for x in axes)
+        spread = xp.sqrt(xp.max(metric) / xp.min(metric))
+        return cls(mean, variances, inverse.mT, P.mT, metric, factor.logdet(), collinearity, spread)
+
+    def whiten(self, net: Perceptron, pending: Pending) -> tuple[Perceptron, Change]:
+        """The float64 network (LᵀW, b + Wᵀμ), and the map from the parameters of `net` to its own.
+
+        Given a mean, its b is trained whenever W is.
+        """
+        backend, xp, layout = net._backend, net._backend.xp, net._layout
+        trained = set(layout.trained)
+        if self.mean is not None and "W" in trained:
+            trained.add("b")
+        names = tuple(name for name in Parts._fields if name in trained)
+        target = Layout(layout.batch, layout.n, layout.m, layout.outputs, names)
+        change = Change(backend, layout, target, self.L, self.mean)
+        W, a, b, c = (backend.cast(part) for part in net._parts)
+        with np.errstate(all="ignore"):
+            white = change.weights(W)
+            b = b if self.mean is None else b + backend.vecdot(W, self.mean)
+            sizes = xp.maximum(xp.sqrt(backend.vecdot(white, white)), xp.abs(b))
+        pending.require(
+            sizes <= LARGEST,
+            lambda: (
+                f"With this mean and cov, a unit's input wᵀx + b has a mean or standard deviation "
+                f"of {float(backend.read(xp.max(sizes))):.3g}; the most allowed is {LARGEST:g}. "
+                "Scale W and b to suit the inputs."
+            ),
+        )
+        pending.settle()
+        if self.mean is not None:
+            centre = self.centre(backend)
+            terms = backend.vecdot(xp.abs(W), xp.abs(self.mean))
+            loss = xp.maximum(terms, xp.sqrt(backend.vecdot(centre, centre)))
+            cause = "mean dwarfs the inputs' spread. Subtract it from the inputs, and add Wᵀμ to b"
+            judge_loss(backend, {cause: loss})
+        whitened = net._with_parts(Parts(white, a, b, c), xp.float64)
+        vars(whitened).update(_layout=target)
+        return whitened, change
+
+    def centre(self, backend: Backend) -> Array:
+        """ν = L⁻¹μ, for a mean that is not zero."""
+        if self.L.ndim == 1:
+            return self.mean * self.L_inverse
+        return backend.vecdot(self.L_inverse, self.mean)
+
+
+def _shaped(name: str, value: Any, shapes: list[tuple[int, ...]], pending: Pending) -> Array:
+    array = as_floats(name, value, pending.backend, pending.backend.xp.float64, pending)
+    if tuple(array.shape) not in [(), *shapes]:
+        raise ValueError(
+            f"{name} must be a number or have shape {' or '.join(map(str, shapes))}, to match the "
+            f"rows of W; got shape {tuple(array.shape)}. One {name} serves the whole batch."
+        )
+    return array
+
+
+def _not_positive(variances: Array) -> str:
+    index = int(np.argmin(variances))
+    return (
+        f"cov must be positive definite, but it gives input {index} a variance of "
+        f"{variances[index]:g}. Remove a constant input, or give it a small positive variance."
+    )
+
+
+def _factor(cov: Array, variances: Array, pending: Pending) -> tuple[Factor, Array]:
+    """The factor of a full covariance, and the condition number of its correlations."""
+    backend, xp = pending.backend, pending.backend.xp
+    allowed = _ASYMMETRY_FLOAT32 if cov.dtype == xp.float32 else _ASYMMETRY_FLOAT64
+    cov, deviations = backend.cast(cov), xp.sqrt(variances)
+    with np.errstate(all="ignore"):
+        asymmetry = xp.max(xp.abs(cov - cov.mT) / (deviations[:, None] * deviations))
+        cov = ((cov + cov.mT) / 2)[None, ...]
+        factor = Factor.of(backend, cov, variances[None, :], backend.zeros((1,)), 1)
+        low, high = factor.extremes()
+    pending.require(
+        asymmetry <= allowed,
+        lambda: (
+            f"cov must be symmetric, but two mirrored correlations differ by "
+            f"{float(backend.read(asymmetry)):.1e}. Pass the covariance itself, not a factor of it."
+        ),
+    )
+    pending.require(
+        factor.positive & (low >= SINGULAR * high),
+        lambda: (
+            "cov must be positive definite, but it is indefinite or singular to working precision, "
+            "as when an input depends linearly on others or there are fewer rows than inputs. "
+            "Remove such inputs, or add a small multiple of cov's diagonal to it."
+        ),
+    )
+    pending.settle()
+    return factor, (high / low)[0]
