@@ -22,7 +22,9 @@ def gaussian_fisher(
     net: Perceptron, noise_std: Array, inputs: Gaussian, pending: Pending
 ) -> Fisher:
     whitened, change = inputs.whiten(net, pending)
-    require_gain(net, whitened._parts.a, noise_std, pending)
+    xp, mean = net._backend.xp, 0.0 if inputs.mean is None else inputs.mean
+    size = xp.sqrt(1 + xp.max(inputs.variances + mean**2))
+    require_gain(net, size * whitened._parts.a, noise_std, pending, also="mean, cov, ")
     white = Structure.of(whitened, noise_std, pending)
     if "W" not in net._layout.trained:  # then both networks have the same matrix
         return Fisher(dataclasses.replace(white, net=net))

@@ -9,7 +9,8 @@ from ._condition import Verdict, judge_loss
 from ._inputs import Change, Gaussian
 from ._iteration import Iteration
 from ._method import Method
-from ._reduced import Reduced, ReducedIteration
+from ._reduced import Reduced
+from ._reduced_iteration import ReducedIteration
 from ._solver import Solver
 from ._structure import Structure
 

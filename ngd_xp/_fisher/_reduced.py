@@ -4,12 +4,10 @@ import numpy as np
 
 from .._backend import Array
 from .._checks import Pending
-from .._linalg import Axes, Factor, greatest_eigenvalue, probe
+from .._linalg import Axes, Factor
 from .._network import Layout, Parts
 from ._complement import Complement, graded_basis
 from ._inputs import Change, Gaussian
-from ._iteration import Iteration
-from ._preconditioner import Preconditioner
 from ._structure import Structure
 
 
@@ -57,17 +55,18 @@ class Reduced:
         undo = -shift if centred and shift is not None else None
         self.uncentre = Change(backend, layout, layout, shift=undo)
 
-        self.damping, self._plain = damping, self.by_part(self.least, damping)
+        self.damping, self._plain = damping, self.by_part(self.least, damping, layout)
         # The diagonal of what is added to the weights, along the axes and then by unit.
         added = backend.at_least(xp.linalg.diagonal(self.complement.added), 0.0)
         self.stiffness = added + gain[..., None] * centre**2
+        self.added, self.centre, self.gain = added, centre, gain[..., None]
         weights = core.across[..., None] + axes.inverse.mT**2 @ self.stiffness
         sizes = target.split(backend, self.structure.core.sizes) | {"W": weights}
         self.sizes = layout.join(backend, Parts(*map(sizes.get, Parts._fields))) + self._plain
         # No eigenvalue is below this.
         self.floor = xp.minimum(self.least, damping) / (2 + backend.vecdot(centre, centre)[:, 0])
 
-        spread = xp.sqrt(xp.max(gamma, axis=-1) / xp.min(gamma, axis=-1))
+        spread = xp.sqrt(xp.max(gamma, axis=-1)) / xp.sqrt(xp.min(gamma, axis=-1))
         uneven = backend.cast(xp.max(excess, axis=-1) > 0)
         self.losses = {
             "cov is nearly singular. Remove the nearly dependent inputs": inputs.collinearity,
@@ -78,10 +77,9 @@ class Reduced:
             ),
         }
 
-    def by_part(self, weights: Array, rest: Array, layout: Layout | None = None) -> Array:
+    def by_part(self, weights: Array, rest: Array, layout: Layout) -> Array:
         """(B, d), from a number for each network's weights and one for its other parts."""
-        layout, zeros = layout or self.layout, self.backend.zeros
-        size = layout.sizes["W"]
+        size, zeros = layout.sizes["W"], self.backend.zeros
         parts = [weights[:, None] + zeros((size,)), rest[:, None] + zeros((layout.d - size,))]
         return self.backend.xp.concat(parts, axis=-1)
 
@@ -110,44 +108,3 @@ class Reduced:
         dense = fold(fold(self.structure.dense_core()).mT)
         dense += self._damped(backend.xp.broadcast_to(backend.eye(layout.d), dense.shape))
         return Factor.of(backend, dense, self.sizes, backend.zeros((layout.count,)), layout.n)
-
-
-class ReducedIteration(Iteration):
-    """Conjugate gradients on a `Reduced`.
-
-    The preconditioner is the white network's at one typical damping of the weights. It is scaled
-    on both sides, so that its part C ⊗ I takes on the true damping of each axis and coordinate.
-    """
-
-    def __init__(self, reduced: Reduced) -> None:
-        backend = self.backend = reduced.backend
-        xp, core, self._reduced = backend.xp, reduced.structure.core, reduced
-        gamma = reduced.complement.axes.squares[..., None]
-        excess = backend.ravel(reduced.stiffness / gamma)
-        typical = xp.sort(excess, axis=-1)[:, excess.shape[-1] // 2]
-        self._balance = xp.sqrt((1 + typical[:, None, None] * gamma) / (1 + reduced.stiffness))
-        core = type(core)(
-            backend, reduced.layout, core.tables, core.s, core.U, core.a, core.precision
-        )
-        dampings = reduced.by_part(
-            reduced.least + typical, reduced.damping, core.layout.with_inputs(1)
-        )
-        self._model = Preconditioner(core, reduced.least + typical, dampings)
-        self._damping = (reduced.damping + reduced.least + xp.max(excess, axis=-1))[:, None, None]
-        self.scale = backend.unit_scale(reduced.sizes)
-        scale, start = self.scale[:, None, :], probe(backend, *self.scale.shape)
-        with np.errstate(all="ignore"):
-            greatest = greatest_eigenvalue(backend, lambda X: self._times(X * scale) * scale, start)
-        self._norm = greatest + core.layout.m * (core.layout.p + 2)
-
-    def _times(self, V: Array) -> Array:
-        return self._reduced.times(V)
-
-    def _precondition(self, V: Array) -> Array:
-        reduced, complement = self._reduced, self._reduced.complement
-        P, balance = complement.axes.P[:, None, ...], self._balance[:, None, ...]
-        Y, rest = reduced.split(V)
-        Y, rest = reduced.split(
-            self._model(reduced.join(complement.off_axes(balance * (P.mT @ Y)), rest))
-        )
-        return reduced.join(P @ (balance * complement.onto_axes(Y)), rest)

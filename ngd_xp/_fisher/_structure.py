@@ -15,8 +15,13 @@ from ._entries import Entries
 _HEADROOM = 1e14  # entries are at most a²/σ² or 1/σ² times this, within the range of the tables
 
 
-def require_gain(net: Perceptron, a: Array, noise_std: Array, pending: Pending) -> Array:
-    """Λ's diagonal, with the check that the matrix fits the network's dtype."""
+def require_gain(
+    net: Perceptron, a: Array, noise_std: Array, pending: Pending, also: str = ""
+) -> Array:
+    """Λ's diagonal, with the check that the matrix fits the network's dtype.
+
+    `also` names any arguments that the caller has scaled `a` by.
+    """
     xp = net._backend.xp
     limit = min(float(xp.finfo(net.dtype).max) / _HEADROOM, 1e200)
     with np.errstate(all="ignore"):
@@ -25,7 +30,7 @@ def require_gain(net: Perceptron, a: Array, noise_std: Array, pending: Pending) 
     pending.require(
         (gain < limit) & (precision > 1 / limit),
         lambda: (
-            f"The Fisher matrix may leave the range of {net.dtype}: a, noise_std or its "
+            f"The Fisher matrix may leave the range of {net.dtype}: {also}a, noise_std or its "
             "reciprocal is too large. Rescale the output."
         ),
     )
