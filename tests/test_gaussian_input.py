@@ -211,6 +211,17 @@ def test_a_singular_network_raises_until_it_is_damped(method):
     assert_close(G @ step + 1e-3 * step, v)
 
 
+@pytest.mark.parametrize("method", ["schur", "cg"])
+def test_a_very_weak_unit_is_solved_on_its_own_scale(method):
+    parts = draw(4, 2, "Wa")
+    parts["a"][0] *= 1e-30
+    white, T = congruence(parts, **moments(4))
+    dense = T.T @ white @ T
+    scale = np.diag(dense) ** -0.5
+    step = ngd.fisher(ngd.Perceptron(**parts), **moments(4)).solve(1 / scale, method=method)
+    assert_close(step / scale, np.linalg.solve(dense * np.outer(scale, scale), np.ones(10)))
+
+
 def test_lost_digits_are_reported():
     net = ngd.Perceptron([[1.0], [0.0], [0.5]])
     close = np.array([[1, 1 - 1e-11, 0], [1 - 1e-11, 1, 0], [0, 0, 1]])

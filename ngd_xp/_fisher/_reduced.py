@@ -27,6 +27,7 @@ class Reduced:
             self.least = xp.min(each, axis=-1)  # λ₀
             excess = each - self.least[:, None]
         pending.require(each < 1e200, lambda: "damping is too large for this cov. Lower it.")
+        self.most = xp.max(excess, axis=-1)  # the greatest ε
         (even,) = pending.settle(excess == 0)
         self.outside = Factor.of(backend, core.C, core.across, self.least, 1)
         axes = Axes.of(self.outside)
@@ -67,7 +68,7 @@ class Reduced:
         self.floor = xp.minimum(self.least, damping) / (2 + backend.vecdot(centre, centre)[:, 0])
 
         spread = xp.sqrt(xp.max(gamma, axis=-1)) / xp.sqrt(xp.min(gamma, axis=-1))
-        uneven = backend.cast(xp.max(excess, axis=-1) > 0)
+        uneven = backend.cast(self.most > 0)
         self.losses = {
             "cov is nearly singular. Remove the nearly dependent inputs": inputs.collinearity,
             "the scales in cov differ too much. Standardise the inputs": uneven * inputs.spread,

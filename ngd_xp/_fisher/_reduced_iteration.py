@@ -22,7 +22,7 @@ class ReducedIteration(Iteration):
         xp, layout, self._reduced = backend.xp, reduced.layout, reduced
         gamma, stiffness = reduced.complement.axes.squares[..., None], reduced.stiffness
         excess = xp.sort(backend.ravel(stiffness / gamma), axis=-1)
-        median = excess[:, excess.shape[-1] // 2]
+        median = xp.minimum(excess[:, excess.shape[-1] // 2], reduced.most)
         self._balance = xp.sqrt((1 + median[:, None, None] * gamma) / (1 + stiffness))[:, None, ...]
 
         radial = layout.with_inputs(1)
