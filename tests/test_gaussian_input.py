@@ -173,6 +173,16 @@ def test_very_different_scales_and_large_means(correlated, offset):
         assert_allclose(G.inverse(damping).diagonal(), sizes**2, rtol=1e-9)
 
 
+def test_a_large_mean_across_very_different_scales():
+    """With W = 0, G is the inputs' second moment, and the damped inverse has a closed form."""
+    mean, variances = np.array([5e9, 100.0]), np.array([1e8, 1e-8])
+    G = ngd.fisher(ngd.Perceptron(np.zeros((2, 1))), mean=mean, cov=variances)
+    own, (x, y) = variances + 10, mean
+    determinant = own[0] * own[1] + own[0] * y * y + own[1] * x * x
+    expected = np.array([[own[1] + y * y, -x * y], [-x * y, own[0] + x * x]]) / determinant
+    assert_allclose(G.inverse(10.0).to_dense(), expected, rtol=1e-8)
+
+
 def test_many_inputs_and_units_need_no_dense_matrix(monkeypatch):
     monkeypatch.setattr("ngd_xp._checks.MAX_ENTRIES", 10**5)
     rng, net = np.random.default_rng(0), ngd.Perceptron.random(2000, 20, rng=0)

@@ -13,10 +13,11 @@ from ._inputs import Change
 _ENTRIES_AT_ONCE = 2**20
 
 
-def graded_basis(backend: Backend, rows: Array, h: Array, pull: Array) -> Array:
-    """Orthonormal columns B that span `rows`, and make (Bᵀ diag(h) B)⁻¹ + Bᵀ pull pullᵀ B diagonal.
+def graded_basis(backend: Backend, rows: Array, h: Array, pull: Array) -> tuple[Array, Array]:
+    """Orthonormal columns B that span `rows`, and a rotation R of them.
 
-    Heavily damped directions are then coordinates, so that scaling removes them from the condition.
+    H = Bᵀ diag(h) B is diagonal, and so is H⁻¹ + Bᵀ pull pullᵀ B after the rotation. Heavily
+    damped directions are then coordinates, so that scaling removes them from the condition.
     `h` and `pull` are (B, n), or None for ones and zeros.
     """
     xp = backend.xp
@@ -30,20 +31,21 @@ def graded_basis(backend: Backend, rows: Array, h: Array, pull: Array) -> Array:
     if h is not None:
         values, vectors = rotation(xp.sqrt(h)[..., None] * B)
         values, B = xp.maximum(values, xp.sqrt(xp.min(h, axis=-1, keepdims=True))), B @ vectors
-    if pull is not None:
-        stiffness = backend.eye(B.shape[-1]) / values[..., None]
-        B = B @ rotation(xp.concat([pull[:, None, :] @ B, stiffness], axis=1))[1]
-    return B
+    if pull is None:
+        return B, backend.eye(B.shape[-1])[None, ...]
+    stiffness = backend.eye(B.shape[-1]) / values[..., None]
+    return B, rotation(xp.concat([pull[:, None, :] @ B, stiffness], axis=1))[1]
 
 
 class Complement:
     """For the basis `B`, (B, n, r), and `h`, (B, m, n). One row of h serves if all are equal.
 
-    Weights are (B, k, m, n), and their coordinates in the span (B, k, m, r). Free weights are along
-    the axes, and have no part in the span.
+    Weights are (B, k, m, n), and their coordinates in the basis BR are (B, k, m, r). Free weights
+    are along the axes, and have no part in the span.
     """
 
-    def __init__(self, backend: Backend, axes: Axes, B: Array, h: Array) -> None:
+    def __init__(self, backend: Backend, axes: Axes, B: Array, R: Array, h: Array) -> None:
+        self._R = R[:, None, ...]
         self.backend, self.axes, self.B, self.h = backend, axes, B, h
         xp, (count, rows, n), r = backend.xp, h.shape, B.shape[-1]
         shape = (count, rows, r, r)
@@ -64,7 +66,8 @@ class Complement:
         self._logdet = xp.reshape(factor.logdet(), (count, rows))
         loss = xp.linalg.diagonal(factor.inverse) * sizes
         self.loss = xp.where(factor.positive[:, None], loss, xp.full_like(loss, xp.inf))
-        self.added = self._inverse - backend.eye(r)  # what ε adds to the span, along each axis
+        # What ε adds to the span, along each axis.
+        self.added = self._R.mT @ (self._inverse - backend.eye(r)) @ self._R
 
     def by_axis(self, Y: Array, matrices: Array) -> Array:
         """Multiply each axis's coordinates by its own r×r matrix."""
@@ -78,12 +81,16 @@ class Complement:
         """The transpose of `onto_axes`."""
         return self.axes.inverse.mT[:, None, ...] @ forces
 
+    def unrotated(self, Y: Array) -> Array:
+        """Coordinates along the axes and in B itself, where the Hₖ are well scaled."""
+        return self.onto_axes(Y) @ self._R.mT
+
     def restrict(self, V: Array) -> tuple[Array, Array]:
         """The right-hand side that V leaves on the span, and the free weights' response to it."""
         B, h = self.B[:, None, ...], self.h[:, None, ...]
         V = self.axes.P.mT[:, None, ...] @ V
         forces = self.by_axis((h * V) @ B, self._inverse)
-        return self.off_axes(forces), h * (V - forces @ B.mT)
+        return self.off_axes(forces @ self._R), h * (V - forces @ B.mT)
 
     def draw(self, V: Array) -> tuple[Array, Array]:
         """Part draws from N(0, I) into such draws on the span, and draws that `lift` makes free."""
@@ -92,7 +99,7 @@ class Complement:
 
     def lift(self, Y: Array, free: Array = None) -> Array:
         """The weights whose coordinates are Y. Whatever `free` has in the span is removed."""
-        B, h, Y = self.B[:, None, ...], self.h[:, None, ...], self.onto_axes(Y)
+        B, h, Y = self.B[:, None, ...], self.h[:, None, ...], self.unrotated(Y)
         X = h * (self.by_axis(Y if free is None else Y - free @ B, self._inverse) @ B.mT)
         return self.axes.P[:, None, ...] @ (X if free is None else X + free)
 
@@ -104,7 +111,8 @@ class Complement:
 
     def variances(self, change: Change) -> tuple[Array, Array, Array]:
         """For each axis, after `change`: the variances of the free weights, (B, m, n); the sizes
-        of the terms whose difference those are; and the Gram matrix of `lift`, (B, m, r, r).
+        of the terms whose difference those are; and the Gram matrix of `lift` on `unrotated`
+        coordinates, (B, m, r, r).
         """
         backend, xp = self.backend, self.backend.xp
         gross = Change(backend, change.source, change.target, change.M**2).weights(self.h)

@@ -115,7 +115,7 @@ class GaussianSolver(Solver):
         xp, reduced, complement = self._backend.xp, self._reduced, self._reduced.complement
         Y, rest = reduced.split(reduced.uncentre(self.factor().root.mT))
         free, gross, grams = complement.variances(self._unwhiten)
-        Y, gamma = complement.onto_axes(Y), complement.axes.squares
+        Y, gamma = complement.unrotated(Y), complement.axes.squares
         by_axis = xp.sum(complement.by_axis(Y, grams) * Y, axis=(1, 3)) + xp.sum(free, axis=-1)
         total = xp.sum(gamma * by_axis, axis=-1) + xp.sum(rest * rest, axis=(1, 2))
         return self._checked(total, xp.sum(gamma * xp.sum(gross, axis=-1), axis=-1))

@@ -43,9 +43,10 @@ class Reduced:
             centre = centre + inputs.centre(backend)
             rows = xp.concat([centre[:, None, :], rows], axis=1)
             pull = xp.sqrt(xp.max(gain, axis=-1, keepdims=True)) * centre
-        B = graded_basis(backend, rows, None if even else 1 / (1 + typical * excess), pull)
+        B, R = graded_basis(backend, rows, None if even else 1 / (1 + typical * excess), pull)
         h = 1 / (1 + (typical if even else gamma)[..., None] * excess[:, None, :])
-        self.complement = Complement(backend, axes, B, h)
+        self.complement = Complement(backend, axes, B, R, h)
+        B = B @ R
 
         self.structure = Structure(white.net, core.along(core.U @ B), None)
         self.layout = layout = layout.with_inputs(B.shape[-1])
