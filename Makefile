@@ -13,7 +13,7 @@ COMMITS ?= 5
 PLOT ?= build/scaling.svg
 ASV_OPTIONS = --show-stderr --bench '$(BENCH)'
 
-.PHONY: demo test test-simulator test-gpu lint
+.PHONY: demo test test-slow test-simulator test-gpu lint
 .PHONY: asv-machine bench bench-compare dashboard bench-targets bench-side-by-side bench-gpu
 
 demo: $(VENV)/.base
@@ -22,6 +22,9 @@ demo: $(VENV)/.base
 # Two processes with a BLAS thread each, as spinning threads would slow both.
 test: $(VENV)/.test $(VENV)/.ptx
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-slow: $(VENV)/.test
+	$(BIN)/python -m pytest -q -m slow
 
 test-simulator: $(VENV)/.test
 	NUMBA_ENABLE_CUDASIM=1 $(BIN)/python -m pytest -q tests --cuda=simulated

@@ -13,7 +13,7 @@ from asv_runner.discovery import disc_benchmarks, get_benchmark_from_name, updat
 import ngd_xp as ngd
 from benchmarks.side_by_side import comparison, problem, scaling
 from benchmarks.side_by_side.__main__ import main
-from benchmarks.suites import accuracy, harness
+from benchmarks.suites import accuracy, harness, online
 
 SUITES = str(Path(harness.__file__).parent)
 ONCE = {"number": 1, "repeat": 1, "warmup_time": 0, "min_run_count": 1}
@@ -114,3 +114,8 @@ def test_curvlinops_is_given_the_same_system():
         return np.linalg.norm(step - exact) / np.linalg.norm(exact)
 
     assert error(50_000) < min(0.05, error(500) / 4)
+
+
+@pytest.mark.parametrize("method", online.SCHEDULES)
+def test_the_plain_loop_makes_the_same_run(method):
+    assert online.section_6_1(method, 1, 300)[0] == pytest.approx(online.plain_loop(method, 300))

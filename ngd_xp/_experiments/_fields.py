@@ -8,7 +8,7 @@ from ._common import BOUND, NATURAL, ORDINARY, Figure, Numbers, panels
 TEACHER = (0.0, 3 * np.pi / 4)
 
 _POINTS = [(0.1, 0.2), (0.5, 2.0), (-1.0, 1.0)]
-_STARTS = [(0.1, 0.2), (2.6, 2.9), (-1.0, 1.0), (-0.6, -0.9), (3.2, 1.5)]
+_STARTS = [(0.1, 0.2), (2.6, 2.9), (-1.0, 1.0), (-0.2, -0.5), (3.2, 1.5)]
 _LOW, _HIGH, _ARRIVED = -1.4, 3.8, 1e-6
 
 

@@ -12,12 +12,13 @@ from ._runs import checkpoints, follow, rms
 _NOISE, _START, _SWITCH = 0.05, (0.1, 0.2), 80
 _SEARCH = search_then_converge(0.5, 5.0, 100.0)
 
-# What follows the first 80 ordinary steps. Each schedule counts from there.
+# What follows the first 80 ordinary steps. Each schedule counts from there. The rule with no cap
+# stops at 500 steps, to save time.
 # name: (optimizer, share of the work, colour)
 _METHODS: dict[str, tuple[Optimizer, float, str]] = {
     "ordinary": (GradientDescent(lambda k: _SEARCH(k + _SWITCH)), 0.02, ORDINARY),
-    "natural": (NaturalGradient(), 0.49, OTHER),
-    "natural, cap 0.2": (NaturalGradient(cap=0.2), 0.49, NATURAL),
+    "natural": (NaturalGradient(), 0.08, OTHER),
+    "natural, cap 0.2": (NaturalGradient(cap=0.2), 0.9, NATURAL),
 }
 
 
@@ -36,15 +37,16 @@ def run(quick: bool, advance: Advance) -> Numbers:
         *follow(start, teacher, _NOISE, GradientDescent(_SEARCH), early, 0), strict=True
     )
     curves: Numbers = {"RMS": {}, "median": {}}
+    scale = np.sqrt(t) / (_NOISE * bound)
     for name, (optimizer, share, _) in _METHODS.items():
-        errors = list(first)
-        for _, error in follow(students[-1], teacher, _NOISE, optimizer, late - _SWITCH, 1):
-            advance(share * (t[len(errors)] - t[len(errors) - 1]) / (last - _SWITCH))
+        errors, steps = list(first), (late[late <= 500] if name == "natural" else late) - _SWITCH
+        for _, error in follow(students[-1], teacher, _NOISE, optimizer, steps, 1):
+            advance(share * (t[len(errors)] - t[len(errors) - 1]) / steps[-1])
             errors.append(error)
         curves["RMS"][name], curves["median"][name] = rms(np.array(errors)), np.median(errors, 1)
-        scale = np.sqrt(t) / (_NOISE * bound)
-        summary[name] = {kind: (each[name] * scale)[shown] for kind, each in curves.items()}
-        summary[name]["runs that end above 10"] = np.sum(errors[-1] * scale[-1] > 10)
+        at = np.flatnonzero(shown[: len(errors)])
+        summary[name] = {kind: each[name][at] * scale[at] for kind, each in curves.items()}
+        summary[name]["runs that end above 10"] = np.sum(errors[-1] * scale[at[-1]] > 10)
     return {"summary": summary, "t": t, "error": curves}
 
 
@@ -52,7 +54,7 @@ def plot(numbers: Numbers, figure: Figure) -> None:
     t, grid = numbers["t"], panels(figure, 1, 2, sharey=True)
     for axes, (kind, curves) in zip(grid, numbers["error"].items(), strict=True):
         for name, error in reversed(curves.items()):
-            axes.loglog(t, error, color=_METHODS[name][2], label=name)
+            axes.loglog(t[: len(error)], error, color=_METHODS[name][2], label=name)
         bound = _NOISE * numbers["summary"]["bound·√t/σ"] / np.sqrt(t)
         axes.loglog(t, bound, "--", color=BOUND, linewidth=1, label="Cramér-Rao bound (RMS)")
         axes.axvline(_SWITCH, color="0.7", linewidth=1)
