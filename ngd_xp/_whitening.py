@@ -11,8 +11,16 @@ _MARGIN_FLOAT64, _MARGIN_FLOAT32 = 1e5, 100.0
 _GRAM_RANGE = 1e-8
 
 
-def average(backend: Backend, x: Array) -> Array:
-    return backend.gather(backend.xp.mean(x, axis=1, keepdims=True))
+def average(backend: Backend, x: Array, weights: Array = None) -> Array:
+    """Here and below, `weights` are (B, N, 1), with a mean of 1."""
+    return backend.gather(
+        backend.xp.mean(x if weights is None else x * weights, axis=1, keepdims=True)
+    )
+
+
+def emphasised(backend: Backend, x: Array, weights: Array) -> Array:
+    """Rows whose plain second moments are the weighted ones of `x`."""
+    return x if weights is None else x * backend.xp.sqrt(weights)
 
 
 def _column_sizes(backend: Backend, x: Array) -> Array:
@@ -28,10 +36,10 @@ def greatest_size(backend: Backend, x: Array) -> Array:
     return backend.xp.max(_column_sizes(backend, x), axis=2, keepdims=True)
 
 
-def column_means(backend: Backend, x: Array, wanted: bool) -> Array:
+def column_means(backend: Backend, x: Array, wanted: bool, weights: Array = None) -> Array:
     """Column means, or zeros. Measured from the first row, a constant column's is exact."""
     first = backend.gather(x[:, :1, :])
-    return first + average(backend, x - first) if wanted else backend.xp.zeros_like(first)
+    return first + average(backend, x - first, weights) if wanted else backend.xp.zeros_like(first)
 
 
 def _principal_axes(backend: Backend, x: Array) -> tuple[Array, Array]:
@@ -54,20 +62,21 @@ class WhiteInputs(NamedTuple):
     whitener: Array  # (B, n, k): white = (x − mean) @ whitener
     colourer: Array  # (B, n, k): its inverse, transposed, on the directions that are used
     rank: Array  # (B,)
+    gains: Array  # (B, 1, k): the length of each of its columns, for inputs of size 1
 
 
-def whiten(backend: Backend, x: Array, centre: bool) -> WhiteInputs:
+def whiten(backend: Backend, x: Array, centre: bool, weights: Array = None) -> WhiteInputs:
     xp, dtype = backend.xp, x.dtype
     margin = _MARGIN_FLOAT32 if dtype == xp.float32 else _MARGIN_FLOAT64
     x = backend.cast(x)
-    mean = column_means(backend, x, centre)
+    mean = column_means(backend, x, centre, weights)
     x = x - mean
-    sizes = _column_sizes(backend, x)
+    sizes = _column_sizes(backend, emphasised(backend, x, weights))
     floor = margin * float(xp.finfo(dtype).eps) * (xp.abs(mean) + sizes)
     varies = backend.cast(sizes > floor)
     shrink = varies / (sizes + (1 - varies))
     x *= shrink
-    spread, axes = _principal_axes(backend, x)
+    spread, axes = _principal_axes(backend, emphasised(backend, x, weights))
     least = xp.sqrt((floor * shrink) ** 2 @ axes**2) + _MARGIN_FLOAT64 * 2.0**-52
     used = backend.cast(spread > least)
     to_white = axes * (used / (spread + (1 - used)))
@@ -79,4 +88,5 @@ def whiten(backend: Backend, x: Array, centre: bool) -> WhiteInputs:
         whitener=shrink.mT * to_white,
         colourer=(sizes * varies).mT * axes * (used * spread),
         rank=backend.cast(xp.sum(used, axis=(1, 2)), xp.int64),
+        gains=used / (spread + (1 - used)),
     )

@@ -48,7 +48,7 @@ def section_6_1(method, runs, steps):
 
 
 def plain_loop(method, steps):
-    """One such run in NumPy, with d₁ and d₂ by the trapezoid rule and the examples drawn at once."""
+    """One such run in NumPy, with d₁ and d₂ by the trapezoid rule. It draws all at once."""
     normal = np.random.default_rng(0).standard_normal((steps, 8))
     x, (eta, c), w = normal[:, :7], SCHEDULES[method], np.zeros(7)
     z = np.tanh(x @ TEACHER / 2) + NOISE * normal[:, 7]

@@ -7,7 +7,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from . import examples, schur
-from .examples import Floats, Integers, Lesson, Work, add, clear, dot
+from .examples import Floats, Integers, Lesson, Table, Work, add, clear, dot
 from .rules import BINARY, BRIER, SOFTMAX
 
 
@@ -51,13 +51,15 @@ def _root_row(loss: int, probabilities: Floats, k: int, out: Floats) -> None:
 
 @register_jitable(forceinline=True)
 def observe(
-    lesson: Lesson, theta: Floats, x: Floats, z: Floats, rows: Integers, work: Work, own: Scratch
+    lesson: Lesson, theta: Floats, table: Table, rows: Integers, work: Work, own: Scratch
 ) -> float:
     """Return the sum of the losses. Put the mean gradient in the step, and p rows each in R."""
-    n, p, share, loss = x.shape[1], z.shape[1], 1 / rows.shape[0], 0.0
+    x, z, n, p, loss = table.x, table.z, table.x.shape[1], table.z.shape[1], 0.0
     clear(work.step)
     for e in range(rows.shape[0]):
-        loss += examples.forward(lesson, theta, x[rows[e]], z[rows[e]], work)
+        weight = examples.weight_of(table, rows[e])
+        share = weight / rows.shape[0]
+        loss += weight * examples.forward(lesson, theta, x[rows[e]], z[rows[e]], work)
         for k in range(-1, p):
             out, gain = work.step, share
             if k >= 0:

@@ -33,6 +33,12 @@ class Lesson(NamedTuple):
     limit: float  # the largest finite number of the network's dtype
 
 
+class Table(NamedTuple):
+    x: Floats  # (N, n)
+    z: Floats  # (N, p)
+    weights: Floats  # (N,), or empty if all are 1
+
+
 class Work(NamedTuple):
     hidden: Floats  # (m,)
     slope: Floats  # (m,)
@@ -74,6 +80,11 @@ def assign(out: Floats, v: Floats) -> None:
 def clear(out: Floats) -> None:
     for k in range(out.shape[0]):
         out[k] = 0.0
+
+
+@register_jitable(forceinline=True)
+def weight_of(table: Table, row: int) -> float:
+    return float(table.weights[row]) if table.weights.shape[0] else 1.0
 
 
 @register_jitable(forceinline=True)
@@ -167,15 +178,14 @@ def weight_count(lesson: Lesson, n: int) -> int:
 
 
 @register_jitable(forceinline=True)
-def gradient(
-    lesson: Lesson, theta: Floats, x: Floats, z: Floats, rows: Integers, work: Work
-) -> float:
+def gradient(lesson: Lesson, theta: Floats, table: Table, rows: Integers, work: Work) -> float:
     """The sum of the losses. The mean gradient's a, b and c go to the step; W's stays factored."""
-    n, loss = x.shape[1], 0.0
+    x, z, n, loss = table.x, table.z, table.x.shape[1], 0.0
     clear(work.step[weight_count(lesson, n) :])
     for e in range(rows.shape[0]):
-        loss += forward(lesson, theta, x[rows[e]], z[rows[e]], work)
-        backward(lesson, theta, n, work, 1 / rows.shape[0], work.deltas[e], work.step)
+        weight = weight_of(table, rows[e])
+        loss += weight * forward(lesson, theta, x[rows[e]], z[rows[e]], work)
+        backward(lesson, theta, n, work, weight / rows.shape[0], work.deltas[e], work.step)
     return loss
 
 

@@ -10,7 +10,7 @@ from numba.extending import register_jitable
 
 from . import adaptive, examples, natural
 from .adaptive import Memory
-from .examples import Floats, Integers, Lesson, Work, assign, dot
+from .examples import Floats, Integers, Lesson, Table, Work, assign, dot
 from .launch import Kernel, kernel, source_stamp, spread
 from .natural import PANELS, STRETCH, Metric
 
@@ -24,6 +24,7 @@ _uncounted = register_jitable(_nrt=False)
 class Batch(NamedTuple):
     x: Floats  # (1 or B, N, n)
     z: Floats  # (1 or B, N, p)
+    weights: Floats  # (1 or B, N), or (1 or B, 0) if all are 1
     d: int
     theta: Floats  # (B, all four parts), updated in place
     before: Floats  # the same, as it was before the last update
@@ -43,10 +44,11 @@ def _accept(lesson: Lesson, batch: Batch, net: int, update: int, loss: float) ->
 
 @_uncounted
 def _descend(lesson: Lesson, batch: Batch, net: int, work: Work) -> None:
-    theta, x, z = batch.theta[net], batch.x[net % len(batch.x)], batch.z[net % len(batch.z)]
+    at, theta = net % len(batch.x), batch.theta[net]
+    x, z, _ = table = Table(batch.x[at], batch.z[at], batch.weights[at])
     for update in range(lesson.rates.shape[0]):
         rows, gain = lesson.order[examples.place(lesson, update)], -lesson.rates[update]
-        loss = examples.gradient(lesson, theta, x, z, rows, work)
+        loss = examples.gradient(lesson, theta, table, rows, work)
         if not _accept(lesson, batch, net, update, loss):
             return
         for e in range(rows.shape[0]):
@@ -59,13 +61,14 @@ def _descend(lesson: Lesson, batch: Batch, net: int, work: Work) -> None:
 def _one_unit(
     lesson: Lesson, batch: Batch, net: int, work: Work, metric: Metric, anchor: Floats, fit: Floats
 ) -> None:
-    theta, x, z = batch.theta[net], batch.x[net % len(batch.x)], batch.z[net % len(batch.z)]
+    at, theta = net % len(batch.x), batch.theta[net]
+    x, z, _ = table = Table(batch.x[at], batch.z[at], batch.weights[at])
     n, p, step, age = x.shape[1], z.shape[1], work.step, metric.age
     a, w = theta[n : n + p], anchor[:n]
     gain, alpha, beta = metric.precision[0] * dot(a, a), 0.0, 0.0
     for update in range(lesson.rates.shape[0]):
         rows = lesson.order[examples.place(lesson, update)]
-        loss = examples.gradient(lesson, theta, x, z, rows, work)
+        loss = examples.gradient(lesson, theta, table, rows, work)
         if age == 0:
             assign(anchor, theta)
         if age == 0 or update == 0:
@@ -86,10 +89,11 @@ def _one_unit(
 def _natural_steps(
     lesson: Lesson, batch: Batch, net: int, work: Work, own: natural.Factors, start: int, stop: int
 ) -> bool:
-    theta, x, z = batch.theta[net], batch.x[net % len(batch.x)], batch.z[net % len(batch.z)]
+    at, theta = net % len(batch.x), batch.theta[net]
+    x, z, _ = table = Table(batch.x[at], batch.z[at], batch.weights[at])
     for update in range(start, stop):
         rows = lesson.order[examples.place(lesson, update)]
-        loss = examples.gradient(lesson, theta, x, z, rows, work)
+        loss = examples.gradient(lesson, theta, table, rows, work)
         if not _accept(lesson, batch, net, update, loss):
             return False
         natural.precondition(lesson, own, x, rows, work)
@@ -111,11 +115,12 @@ def _adapt(
     M: Floats,
     own: adaptive.Scratch,
 ) -> None:
-    theta, x, z = batch.theta[net], batch.x[net % len(batch.x)], batch.z[net % len(batch.z)]
+    at, theta = net % len(batch.x), batch.theta[net]
+    x, z, _ = table = Table(batch.x[at], batch.z[at], batch.weights[at])
     n, p, cursor = x.shape[1], z.shape[1], memory.cursor
     for update in range(lesson.rates.shape[0]):
         rows = lesson.order[examples.place(lesson, update)]
-        loss = adaptive.observe(lesson, theta, x, z, rows, work, own)
+        loss = adaptive.observe(lesson, theta, table, rows, work, own)
         if not _accept(lesson, batch, net, update, loss):
             return
         seen, damped = rows.shape[0] * p, min(rows.shape[0], batch.d) if memory.damping else 0

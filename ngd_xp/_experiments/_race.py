@@ -1,5 +1,6 @@
 """The slides' comparisons: several seeds learn a table, an example a step, until a target loss."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -67,46 +68,54 @@ class Race:
     link: Callable[[np.ndarray], np.ndarray]  # from the network's outputs to predictions
     target: float
 
-    def run(self, optimizer: Optimizer, epochs: int, at_least: int = 1) -> Record:
-        """Train until every seed has reached the target, within these numbers of epochs."""
-        net, state, parameters, errors = self.start, None, [], []
-        least = np.inf
-        for epoch in range(epochs + 1):
-            if epoch:
-                options: Numbers = {"loss": self.loss, "batch_size": 1, "rng": 2, "progress": False}
-                stream = [(self.x, self.z)]
-                result = train(
-                    net, stream, optimizer=optimizer, shuffle=True, state=state, **options
-                )
-                net, state = result.net, result.state
+    def run(
+        self, optimizer: Optimizer, epochs: int, at_least: int = 1, to_beat: float = np.inf
+    ) -> Record:
+        """Train until every seed has reached the target, within these numbers of epochs.
+
+        Give up once the median can no longer be under `to_beat` epochs.
+        """
+        parameters, errors, reached = [], [], np.zeros(len(self.start.W), dtype=bool)
+
+        def look(net: Perceptron) -> bool:
             misses = self.link(net(self.x)) - self.z
             parameters.append(net.parameters)
             errors.append(np.mean(misses.reshape(len(misses), -1) ** 2, axis=1))
-            least = np.minimum(least, errors[-1])
-            if epoch >= at_least and np.all(least <= self.target):
-                break
+            reached[errors[-1] <= self.target] = True
+            beaten = len(errors) > to_beat and reached.mean() < 0.5
+            return bool(beaten or (len(errors) > at_least and reached.all()))
+
+        look(self.start)
+        train(
+            self.start,
+            [(self.x, self.z)],  # as a stream, on which train makes no pass of its own for the loss
+            optimizer=optimizer,
+            loss=self.loss,
+            batch_size=1,
+            epochs=epochs,
+            tol=0,
+            shuffle=True,
+            rng=2,
+            callback=lambda result: look(result.net),
+            progress=False,
+        )
         return Record(self.start, np.array(parameters), np.array(errors))
 
     def best_descent(
         self, rates: Sequence[float], epochs: int, at_least: int = 1
-    ) -> tuple[float, Record, Numbers]:
-        """The rate with the least median epochs, judged on these very seeds, and how all did."""
-        records: dict[float, Record] = {}
-        tried: Numbers = {}
+    ) -> tuple[float, Record]:
+        """The rate with the least median epochs, judged on these very seeds, and its run.
+
+        If most seeds never arrive, it is the one with the least median error at the end.
+        """
+        runs: list[tuple[float, float, float, Record]] = []
         for rate in rates:
-            try:
-                with np.errstate(over="ignore"):
-                    records[rate] = self.run(GradientDescent(rate), epochs, at_least)
-                tried[str(rate)] = records[rate].progress(self.target)
-            except DivergenceError:
-                tried[str(rate)] = "diverged"
-
-        def standing(rate: float) -> tuple[Any, Any]:
-            record = records[rate]
-            return np.median(record.epochs_to(self.target)), np.median(record.errors[-1])
-
-        best = min(records, key=standing)
-        return best, records[best], tried
+            to_beat = min((each[0] for each in runs), default=np.inf)
+            with contextlib.suppress(DivergenceError):
+                record = self.run(GradientDescent(rate), epochs, at_least, to_beat)
+                median = np.median(record.epochs_to(self.target))
+                runs.append((median, np.median(record.errors[-1]), rate, record))
+        return min(runs)[2:]
 
 
 def draw_race(axes: Any, curves: Numbers, target: float, title: str) -> None:

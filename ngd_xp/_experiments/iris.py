@@ -11,7 +11,7 @@ from ._common import Advance, Figure, Numbers, panels
 from ._race import Race, draw_race, standardised, uniform_networks
 
 _TARGET, _LOOSE, _TRAINING = 0.01, 0.02, 30  # the last is the rows of each species
-_RATES = {"raw": (0.01, 0.03, 0.1), "standardised": (0.03, 0.1, 0.3)}
+_RATES = {"raw": (0.03, 0.01, 0.1), "standardised": (0.3, 0.1, 0.6, 1.0)}
 _ADAPTIVE = AdaptiveNaturalGradient(0.02, epsilon=0.01, damping=1e-3, cap=0.5)
 
 
@@ -23,7 +23,7 @@ def run(quick: bool, advance: Advance) -> Numbers:
     )
     training, test = (part.reshape(seeds, -1) for part in np.split(rows, [_TRAINING], axis=-1))
     start, z = uniform_networks(seeds, 4, 4, (3,), 0.5), np.eye(3)[species[training]]
-    numbers: Numbers = {"summary": {"seeds": seeds}, "curves": {}, "rates tried": {}}
+    numbers: Numbers = {"summary": {"seeds": seeds}, "curves": {}, "rates of a full run": _RATES}
     for inputs, rates in _RATES.items():
         seen, unseen = (
             x[at] if inputs == "raw" else standardised(x[at], x[training])
@@ -31,9 +31,7 @@ def run(quick: bool, advance: Advance) -> Numbers:
         )
         race = Race(start, seen, z, "softmax", functools.partial(softmax, axis=-1), _TARGET)
         adaptive = race.run(_ADAPTIVE, 100)
-        rate, descent, numbers["rates tried"][inputs] = race.best_descent(
-            rates[1:2] if quick else rates, most
-        )
+        rate, descent = race.best_descent(rates[:1] if quick else rates, most)
         numbers["curves"][inputs] = {
             "adaptive": adaptive.curve(),
             f"ordinary, rate {rate}": descent.curve(),

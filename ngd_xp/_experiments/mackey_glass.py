@@ -7,7 +7,10 @@ from ._common import Advance, Figure, Numbers, panels
 from ._race import Race, draw_race, standardised, uniform_networks
 
 _TARGET, _DELAY, _LAGS, _AHEAD = 1e-4, 17, np.array([18, 12, 6, 0]), 6
-_RATES: dict[str, tuple[float, ...]] = {"raw": (0.2, 0.3, 0.4), "standardised": (0.1, 0.2, 0.3)}
+_RATES: dict[str, tuple[float, ...]] = {
+    "raw": (0.4, 0.3, 0.5),
+    "standardised": (0.3, 0.1, 0.2, 0.4, 0.5),
+}
 
 
 def series(length: int) -> np.ndarray:
@@ -26,13 +29,13 @@ def run(quick: bool, advance: Advance) -> Numbers:
         (values[t[:, None] - _LAGS], values[t + _AHEAD])
         for t in (np.arange(200, 700), np.arange(5_000, 5_500))
     )
-    numbers: Numbers = {"summary": {"seeds": seeds}, "curves": {}, "rates tried": {}}
+    numbers: Numbers = {"summary": {"seeds": seeds}, "curves": {}, "rates of a full run": _RATES}
     for inputs, rates in _RATES.items():
         seen, unseen = (each if inputs == "raw" else standardised(each, x) for each in (x, test_x))
         race = Race(start, seen, z, "squared", lambda f: f, _TARGET)
         adaptive = race.run(AdaptiveNaturalGradient(0.001, damping=1e-8), tested, tested)
-        rates = rates[1:2] if quick else rates
-        rate, descent, numbers["rates tried"][inputs] = race.best_descent(rates, most, tested)
+        rates = rates[:1] if quick else rates
+        rate, descent = race.best_descent(rates, most, tested)
         records = {"adaptive": adaptive, f"ordinary, rate {rate}": descent}
         numbers["curves"][inputs] = {name: record.curve() for name, record in records.items()}
         for name, record in zip(("adaptive", "ordinary"), records.values(), strict=True):

@@ -10,10 +10,10 @@ from ._common import Advance, Figure, Numbers, panels
 from ._race import Race, draw_race, uniform_networks
 
 _TARGET, _TESTED = 0.02, 30
-# name: (loss, the adaptive rate, descent's rates)
+# name: (loss, the adaptive rate, descent's rates with the likeliest first)
 _OBJECTIVES = {
-    "squared error": ("brier", 3e-4, (0.03, 0.05, 0.2)),
-    "cross-entropy": ("logistic", 1e-3, (0.01, 0.02, 0.05)),
+    "squared error": ("brier", 3e-4, (0.2, 0.03, 0.05, 0.5)),
+    "cross-entropy": ("logistic", 1e-3, (0.05, 0.01, 0.02, 0.1)),
 }
 
 
@@ -27,14 +27,16 @@ def run(quick: bool, advance: Advance) -> Numbers:
     seeds, sizes, most = (4, (0.1, 1.0), 40) if quick else (10, (0.1, 0.5, 1.0), 300)
     rng = np.random.default_rng(0)
     (x, z), (test_x, test_z) = _clusters(rng, seeds, 200), _clusters(rng, seeds, 100)
-    numbers: Numbers = {"summary": {"seeds": seeds}, "curves": {}, "rates tried": {}}
+    numbers: Numbers = {
+        "summary": {"seeds": seeds},
+        "curves": {},
+        "rates of a full run": {name: each[2] for name, each in _OBJECTIVES.items()},
+    }
     for (objective, (loss, rate, rates)), size in itertools.product(_OBJECTIVES.items(), sizes):
         case = f"{objective}, start ±{size:g}"
         race = Race(uniform_networks(seeds, 2, 8, (), size), x, z, loss, expit, _TARGET)
         adaptive = race.run(AdaptiveNaturalGradient(rate), _TESTED, 1 if quick else _TESTED)
-        best, descent, numbers["rates tried"][case] = race.best_descent(
-            rates[-1:] if quick else rates, most
-        )
+        best, descent = race.best_descent(rates[:1] if quick else rates, most)
         numbers["curves"][case] = {
             "adaptive": adaptive.curve(),
             f"ordinary, rate {best}": descent.curve(),

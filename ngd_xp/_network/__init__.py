@@ -4,6 +4,7 @@ from ._data import Data, Evaluation
 from ._layout import Layout, Parts
 from ._losses import check_loss, resting_curvature
 from ._perceptron import Perceptron, check_network
+from ._tangent import Tangent
 
 __all__ = [
     "Data",
@@ -11,6 +12,7 @@ __all__ = [
     "Layout",
     "Parts",
     "Perceptron",
+    "Tangent",
     "check_loss",
     "check_network",
     "resting_curvature",

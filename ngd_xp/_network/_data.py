@@ -1,5 +1,6 @@
 """Checked examples, and the pass over them that gives the loss and its gradient."""
 
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ def stack_inputs(x: Array, layout: Layout, backend: Backend) -> tuple[Array, tup
     return backend.xp.reshape(x, (math.prod(shape[:-2]), math.prod(rows), n)), rows
 
 
-def _forward(
+def forward(
     parts: Parts, activation: AnyActivation, backend: Backend, x: Array, fixed: Array
 ) -> tuple[Array, Array, Array]:
     """The units' inputs h and outputs φ(h), both (B, N, m), and the network's (B, N, p)."""
@@ -58,7 +59,7 @@ def predict(
     """The output, (B, N, p). It is lazy if x is and W is not."""
 
     def output(x: Array, fixed: Array = None) -> Array:
-        return _forward(parts, activation, backend, x, fixed)[-1]
+        return forward(parts, activation, backend, x, fixed)[-1]
 
     if sharded(parts.W):
         return output(_beside(x, parts.W), fixed)
@@ -82,6 +83,8 @@ class Data:
     loss: int = rules.SQUARED
     fixed: Array = None  # (B, N, m): a part of h that the parameters do not move
     mixer: Array = None  # (1 or B, n, k): the network's inputs are x @ mixer, which is not formed
+    weights: Array = None  # (1 or B, N, 1): each example's factor in the mean loss
+    weighed: Array = None  # (1 or B,): how many examples the weights amount to
 
     @classmethod
     def checked(
@@ -120,12 +123,40 @@ class Data:
     def rows(self) -> int:
         return int(self.x.shape[1])
 
+    @property
+    def mass(self) -> Any:
+        """The number of examples, as far as a prior or an error bar is concerned."""
+        return self.rows if self.weighed is None else self.weighed
+
+    def weighted(self, weights: Any, shape: tuple[int, ...], *, relative: bool = True) -> "Data":
+        """With these weights, of this shape. `relative` ones are brought to a mean of 1."""
+        backend, xp = self.backend, self.backend.xp
+        weights = backend.cast(as_floats("sample_weight", weights, backend, xp.float64))
+        if tuple(weights.shape) != shape:
+            raise ValueError(
+                f"sample_weight must have shape {shape}, one weight a row of x; got "
+                f"{tuple(weights.shape)}."
+            )
+        weights, mass = xp.reshape(weights, (*self.x.shape[:2], 1)), None
+        valid, some = backend.all_true([weights >= 0, xp.any(weights > 0, axis=1)])
+        if not valid or (relative and not some):
+            raise ValueError("sample_weight must have no negative weight, and not be all zero.")
+        if relative:
+            largest = xp.max(weights, axis=1, keepdims=True)
+            weights = weights / largest
+            total, squares = (xp.sum(each, axis=(1, 2)) for each in (weights, weights * weights))
+            # Weights count as repeats, unless that makes fewer than Kish's effective size.
+            mass = xp.maximum(total * largest[:, 0, 0], total * total / squares)
+            weights = weights * (self.rows / total[:, None, None])
+        return dataclasses.replace(self, weights=backend.cast(weights, self.x.dtype), weighed=mass)
+
     def take(self, rows: NDArray[np.intp]) -> "Data":
         """These examples alone. They must be in memory, and not whitened."""
         xp = self.backend.xp
         indices = self.backend.put(rows, xp.int64)
         x, z = (xp.take(part, indices, axis=1) for part in (self.x, self.z))
-        return Data(self.backend, x, z, self.loss)
+        weights = None if self.weights is None else xp.take(self.weights, indices, axis=1)
+        return Data(self.backend, x, z, self.loss, weights=weights)
 
     def _on_x(self, parts: Parts) -> Parts:
         W = parts.W if self.mixer is None else self.backend.cast(parts.W) @ self.mixer.mT
@@ -139,11 +170,13 @@ class Data:
     ) -> Evaluation:
         """One pass over the examples. Without `slopes` it skips the gradient."""
         backend, x, parts = self.backend, self.x, self._on_x(parts)
-        share = functools.partial(_share, parts, activation, backend, self.loss, self.rows, slopes)
+        extras = {x: getattr(self, x) for x in ("fixed", "weights") if getattr(self, x) is not None}
+        settings = (parts, activation, backend, self.loss, self.rows, slopes, tuple(extras))
+        share = functools.partial(_share, *settings)
         if sharded(parts.W):
-            sums = share(_beside(x, parts.W), backend.gather(self.z), self.fixed)
+            sums = share(_beside(x, parts.W), backend.gather(self.z), *extras.values())
         else:
-            sums = backend.total(share, 1, x, self.z, *_optional(self.fixed))
+            sums = backend.total(share, 1, x, self.z, *extras.values())
         loss, *gradient = sums
         curvature = None if self.loss == rules.SQUARED else gradient.pop(0)
         if not slopes:
@@ -151,18 +184,6 @@ class Data:
         if self.mixer is not None:
             gradient[0] = backend.cast(gradient[0] @ self.mixer, x.dtype)
         return Evaluation(loss, curvature, layout.join(backend, Parts(*gradient)))
-
-    def scores(self, parts: Parts, activation: AnyActivation, layout: Layout) -> Array:
-        """Rows, (B, N·p, d), whose Gram matrix is the sum of JᵀSJ. The examples are as `take`'s."""
-        backend, parts = self.backend, self._on_x(parts)
-        h, hidden, output = _forward(parts, activation, backend, self.x, None)
-        root = _losses.curvature_root(self.loss, backend, output)
-        slope = _activations.derivative(activation, backend, h)
-        delta = (root @ parts.a.mT[:, None, ...]) * slope[:, :, None, :]
-        W = delta[..., None] * self.x[:, :, None, None, :] if "W" in layout.trained else None
-        a = hidden[:, :, None, :, None] * root[:, :, :, None, :]
-        rows = layout.join(backend, Parts(W, a, delta, root))
-        return backend.xp.reshape(rows, (layout.count, self.rows * layout.p, layout.d))
 
 
 def _share(
@@ -172,21 +193,26 @@ def _share(
     loss: int,
     rows: int,
     slopes: bool,
+    names: tuple[str, ...],
     x: Array,
     z: Array,
-    fixed: Array = None,
+    *arrays: Array,
 ) -> tuple[Array, ...]:
     """What these examples add to the means over `rows`, in the order of `Evaluation`."""
-    xp = backend.xp
-    h, hidden, output = _forward(parts, activation, backend, x, fixed)
+    xp, extras = backend.xp, dict(zip(names, arrays, strict=True))
+    h, hidden, output = forward(parts, activation, backend, x, extras.get("fixed"))
+
+    def part(each: Array) -> Array:
+        return each * (extras["weights"] / rows) if "weights" in extras else each / rows
+
     if loss == rules.SQUARED:
         error = output - z
-        share = error / rows
+        share = part(error)
         means = [xp.sum(share * error, axis=(1, 2)) / 2]
     else:
         values, error, curvature = _losses.terms(loss, backend, output, z)
-        share = error / rows
-        means = [xp.sum(each / rows, axis=(1, 2)) for each in (values, curvature / z.shape[-1])]
+        share = part(error)
+        means = [xp.sum(part(each), axis=(1, 2)) for each in (values, curvature / z.shape[-1])]
     if not slopes:
         return tuple(means)
     delta = (share @ parts.a.mT) * _activations.derivative(activation, backend, h)

@@ -102,3 +102,13 @@ def curvature_root(loss: int, backend: Backend, f: Array) -> Array:
         return xp.broadcast_to(eye, (*f.shape, f.shape[-1]))
     slope = _sigmoid_slope(backend, f)
     return (slope if loss == rules.BRIER else xp.sqrt(slope))[..., None] * eye
+
+
+def curvature_times(loss: int, backend: Backend, f: Array, v: Array) -> Array:
+    """S·v, for changes v of the outputs."""
+    if loss == rules.SOFTMAX:
+        chances = backend.xp.exp(_log_softmax(backend, f))
+        return chances * (v - backend.xp.sum(chances * v, axis=-1, keepdims=True))
+    if loss == rules.SQUARED:
+        return v
+    return v * _sigmoid_slope(backend, f) ** (2 if loss == rules.BRIER else 1)

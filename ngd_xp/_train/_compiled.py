@@ -75,9 +75,11 @@ class Loop(ABC):
     ) -> Reached | None:
         """Use the rows in `order`, up to the first update that any network's loop declines."""
         kernels, count, x, z = online_kernels(), math.ceil(len(order) / self.size), data.x, data.z
+        weights = x[:, :0, 0] if data.weights is None else data.weights[..., 0]
         if not all(part.dtype == np.float64 and part.flags.carray for part in (x, z)):
             run = order[-1] - order[0] == len(order) - 1 and (np.diff(order) == 1).all()
             rows = slice(order[0], order[-1] + 1) if run else order
+            weights = weights[:, rows] if weights.size else weights
             x, z, order = _plain(x[:, rows]), _plain(z[:, rows]), np.arange(len(order))
         lesson = kernels.Lesson(
             activation=BUILTINS[self.activation].kind,
@@ -90,10 +92,13 @@ class Loop(ABC):
             cap=getattr(self.optimizer, "cap", None) or math.inf,
             limit=float(np.finfo(net.dtype).max),
         )
+        table = (x, z, _plain(weights))
         while count:
             theta, networks = self._theta(net), self.layout.count
             losses, counts = np.zeros(networks), np.zeros(networks, np.intp)
-            batch = kernels.Batch(x, z, self.layout.d, theta, np.empty_like(theta), losses, counts)
+            batch = kernels.Batch(
+                *table, self.layout.d, theta, np.empty_like(theta), losses, counts
+            )
             after = self._run(net, state, lesson._replace(rates=lesson.rates[:count]), batch)
             if counts.min() == count:
                 nets = (self._network(net, each) for each in (theta, batch.before))

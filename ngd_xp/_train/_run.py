@@ -30,6 +30,7 @@ class Plan:
     shuffle: bool
     rng: np.random.Generator
     progress: bool | None
+    callback: Callable[[TrainResult], Any] | None = None
 
 
 class _Mark(NamedTuple):
@@ -56,9 +57,12 @@ class Run:
         start = (state.optimizer, state.made) if state else (optimizer.init(net), 0)
         self._learner = Learner(net, optimizer, *start)
         self._losses: list[Array] = []
+        self._stacked = net._backend.zeros((0, net._layout.count))  # those that a result has held
         self._earlier: tuple[Array, ...] = ()  # the losses of the resumed run, before the first
         self._worse: float | None = _WORSE
         self._mark: _Mark | None = None
+        self._ending: str | None = None
+        self._export: Callable[[TrainResult], TrainResult]
 
     def _shown(self, net: Model) -> Model:
         if self._mark is None or self._backend.all_true([~self._learner.done])[0]:
@@ -93,6 +97,9 @@ class Run:
             self._losses.append(backend.xp.where(learner.done, last, latest))
             self._settle()
             self._judge()
+            if self._plan.callback and self._plan.callback(self._export(self._result("running"))):
+                self._ending = "the callback"
+                break
 
     def _go_through(self, examples: Examples, bar: Progress) -> Array:
         plan = self._plan
@@ -153,6 +160,7 @@ class Run:
         self, work: Callable[[], None], export: Callable[[TrainResult], TrainResult] = lambda x: x
     ) -> TrainResult:
         """Do the work. Whatever interrupts it carries the result so far as `.result`."""
+        self._export = export
         # Overflow is detected from the loss, and reported as divergence.
         with np.errstate(all="ignore"), warning_once():
             try:
@@ -163,20 +171,24 @@ class Run:
                         error.net = self._shown(error.net)
                     vars(error)["result"] = export(self._result(type(error).__name__))
                 raise
-            return export(self._result(None))
+            return export(self._result(self._ending))
 
     def _result(self, interruption: str | None) -> TrainResult:
         assert self._mark is not None
         net, optimizer, made, draws, count, batches = self._mark
         backend, xp, layout, plan = self._backend, self._backend.xp, net._layout, self._plan
-        losses = xp.stack([backend.cast(loss, net.dtype) for loss in self._losses[:count]])
+        new = [loss[None, :] for loss in self._losses[self._stacked.shape[0] : count]]
+        losses = xp.concat([backend.cast(rows, net.dtype) for rows in (self._stacked, *new)])
+        self._stacked = backend.copy(losses, losses.dtype)
         first = self._resumed.first if self._resumed else losses[0, :]
         # A step that saturates every unit also leaves a loss that no longer changes.
         worse = losses[-1, :] > (self._worse or xp.inf) * backend.at_least(first, 0.0)
         converged = self._learner.done & ~worse
         counts = backend.read(xp.sum(backend.cast(xp.stack([converged, worse])), axis=1))
         reason = _reason(int(counts[0]), int(counts[1]), layout.count, plan.tol, plan.epochs)
-        if interruption:
+        if interruption == "running":
+            reason = f"Still running, after {_epochs(count - 1)}."
+        elif interruption:
             rest = f" and {batches} of the stream's batches" if batches else ""
             reason = f"Stopped by {interruption}. This is the run after {_epochs(count - 1)}{rest}."
         state = State(

@@ -1,5 +1,6 @@
 """`train`: its arguments, and the kinds of data that it runs on."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -30,9 +31,11 @@ def train(
     batch_size: int | None = None,
     epochs: int | None = None,
     tol: float = 1e-6,
+    sample_weight: Any = None,
     shuffle: bool | None = None,
     rng: Any = None,
     state: Any = None,
+    callback: Callable[[TrainResult], Any] | None = None,
     progress: bool | None = None,
 ) -> TrainResult:
     """Fit a network, or a batch of independent ones, by minimising a mean loss.
@@ -59,6 +62,9 @@ def train(
     tol : float
         A network stops once its loss has changed by less than `tol` times its value over ten
         epochs. With 0, all epochs run.
+    sample_weight : array, (N,) or (..., N), optional
+        Each row's weight in the mean loss. Minibatches do not cancel it. A stream gives its weights
+        as triples (x, z, weights), which are not rescaled.
     shuffle : bool, optional
         Whether each pass draws a new order of the rows, which the whole batch of networks shares.
         By default arrays are shuffled, and a stream's pairs are not.
@@ -67,6 +73,8 @@ def train(
     state : optional
         An earlier ``result.state``, to go on with its schedule, its estimates and its random
         numbers, in place of `rng`. With ``result.net``, the run then equals an unbroken one.
+    callback : callable, optional
+        It is given the `TrainResult` so far after each epoch, and ends the run by returning True.
     progress : bool, optional
         Whether to show a progress bar. By default one appears after two seconds.
 
@@ -106,12 +114,19 @@ def train(
     plan, resumed = make_plan(
         net, optimizer, batch_size, epochs, tol, shuffle, rng, state, progress, streamed=streamed
     )
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"callback must be a function of the result so far; got {callback!r}.")
+    plan = dataclasses.replace(plan, callback=callback)
     if streamed:
+        if sample_weight is not None:
+            raise TypeError("A stream takes no sample_weight. Give triples (x, z, weights).")
         _check_stream(x, plan)
         run = Run(net, plan, resumed)
         return run.finish(lambda: run.on_stream(functools.partial(_batches, x, kind)))
 
     data = Data.checked(x, z, net._layout, net._backend, net.dtype, kind)
+    if sample_weight is not None:
+        data = data.weighted(sample_weight, _rows_shape(x))
     net = widened(net, data.x.dtype)
     if wants_whole_table(plan, data.rows) and isinstance(net, Perceptron):
         return on_white_inputs(net, data, plan, resumed)
@@ -165,6 +180,10 @@ def wants_whole_table(plan: Plan, rows: int | None) -> bool:
     return wants
 
 
+def _rows_shape(x: Any) -> tuple[int, ...]:
+    return tuple(x.shape if hasattr(x, "shape") else np.shape(x))[:-1]
+
+
 _STREAM = "Without z, x must be a stream: an iterable of pairs (x, z)"
 
 
@@ -183,11 +202,12 @@ def _batches(stream: Iterable[Any], loss: int, current: Callable[[], Model]) -> 
     """One pass over the stream's pairs that have rows."""
     found = False
     for number, pair in enumerate(stream):
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        if not isinstance(pair, tuple | list) or len(pair) not in (2, 3):
             raise TypeError(f"{_STREAM}; its item {number} is a {type(pair).__name__}.")
-        net, (x, z) = current(), pair
+        net, (x, z, *weights) = current(), pair
         try:
             data = Data.checked(x, z, net._layout, net._backend, net.dtype, loss, empty=True)
+            data = data.weighted(weights[0], _rows_shape(x), relative=False) if weights else data
         except (TypeError, ValueError) as error:
             raise type(error)(f"In item {number} of the stream: {error}") from None
         if data.rows:

@@ -8,7 +8,7 @@ import numpy as np
 from .._backend import Array, Backend, rules
 from .._network import Data, Parts, Perceptron
 from .._tables import TRAINED_RANGE
-from .._whitening import WhiteInputs, average, column_means, greatest_size, whiten
+from .._whitening import WhiteInputs, average, column_means, emphasised, greatest_size, whiten
 from ..optim._metric import within_range
 from ..optim._objective import Model, Table
 from ._result import State, TrainResult
@@ -18,7 +18,8 @@ from ._run import Plan, Run, per_network
 _OVERSHOOT = 4.0
 
 
-def _energy(backend: Backend, x: Array) -> Array:
+def _energy(backend: Backend, x: Array, weights: Array) -> Array:
+    x = emphasised(backend, x, weights)
     return backend.gather(backend.xp.sum(x * x, axis=(1, 2)))
 
 
@@ -26,22 +27,32 @@ def _energy(backend: Backend, x: Array) -> Array:
 class Whitened:
     """`net` on `data` is the same function as `original` on the raw data, shifted and scaled."""
 
-    original: Perceptron
+    given: Perceptron
+    original: Perceptron  # the same, less any weights that decay takes out
     net: Perceptron
     data: Data
     inputs: WhiteInputs
     scale: Array  # (B, 1, 1), of the targets
+    penalty: Array  # as in Table
 
     @classmethod
-    def of(cls, net: Perceptron, data: Data) -> "Whitened":
-        """Centre the inputs only if b is trained, and the targets only if c is."""
+    def of(cls, net: Perceptron, data: Data, decays: bool = False) -> "Whitened":
+        """Centre the inputs only if b is trained, and the targets only if c is.
+
+        If the weights `decay`, they are taken out of the directions that the data lack.
+        """
         backend, xp, layout = net._backend, net._backend.xp, net._layout
-        dtype = data.x.dtype
+        given, dtype = net, data.x.dtype
         W, a, b, c = (backend.cast(part) for part in net._parts)
-        inputs = whiten(backend, data.x, "b" in layout.trained)
-        white_W = W @ inputs.colourer
-        fixed = None
-        if backend.read(xp.any(inputs.rank < layout.n)):  # the start may use the other directions
+        weights = None if data.weights is None else backend.cast(data.weights)
+        inputs = whiten(backend, data.x, "b" in layout.trained, weights)
+        white_W, white_b = W @ inputs.colourer, b + xp.sum(W * inputs.mean, axis=-1)
+        fixed, lacking = None, backend.read(xp.any(inputs.rank < layout.n))
+        if lacking and decays and "W" in layout.trained:
+            W = white_W @ inputs.whitener.mT
+            b = white_b - xp.sum(W * inputs.mean, axis=-1)
+            net = net._with_parts(Parts(W, a, b, c), net.dtype)
+        elif lacking:  # the start may use the other directions
             whole = backend.matmul(backend.cast(data.x) - inputs.mean, W.mT)
             seen = white_W.mT if inputs.mixer is None else inputs.mixer @ white_W.mT
             fixed = backend.cast(whole - backend.cast(inputs.white) @ seen, dtype)
@@ -49,19 +60,25 @@ class Whitened:
         # G grows as a², so bring the a that training will end with to a size near 1.
         z = backend.cast(data.z)
         linear = data.loss == rules.SQUARED  # logits have a scale of their own
-        centre = column_means(backend, z, linear and "c" in layout.trained)
-        size = greatest_size(backend, z - centre if "a" in layout.trained else a)
-        size = size if linear else xp.ones_like(size)
-        scale = 2 ** xp.round(xp.log2(xp.where(size > 0, size, xp.ones_like(size))))
+        centre = column_means(backend, z, linear and "c" in layout.trained, weights)
+        spread = emphasised(backend, z - centre, weights) if "a" in layout.trained else a
+        size = greatest_size(backend, spread)
+        size = xp.where(size > 0, size, xp.ones_like(size)) if linear else xp.ones_like(size)
+        scale = 2 ** xp.round(xp.log2(size))
         white = Parts(
             W=white_W,
             a=a / scale,
-            b=b + xp.sum(W * inputs.mean, axis=-1),
+            b=white_b,
             c=(c - centre[:, 0, :]) / scale[:, 0, :],
         )
         z = backend.cast((z - centre) / scale, dtype)
-        white_data = Data(backend, inputs.white, z, data.loss, fixed, inputs.mixer)
-        return cls(net, net._with_parts(white, dtype), white_data, inputs, scale)
+        data = dataclasses.replace(data, x=inputs.white, z=z, fixed=fixed, mixer=inputs.mixer)
+        ones = Parts(*map(xp.ones_like, white))
+        penalty = Parts(ones.W * (inputs.gains * size / scale) ** 2, ones.a, 0 * ones.b, 0 * ones.c)
+        white_net = net._with_parts(white, dtype)
+        return cls(
+            given, net, white_net, data, inputs, scale, white_net._layout.join(backend, penalty)
+        )
 
     def aligned(self) -> tuple[Perceptron, Array]:
         """`net` with its output brought to the targets' level and size, and its loss before.
@@ -71,17 +88,18 @@ class Whitened:
         """
         backend, xp, net = self.net._backend, self.net._backend.xp, self.net
         a, c, trained = net._parts.a, net._parts.c[:, None, :], net._layout.trained
+        weights = self.data.weights
         without_c = net._parts._replace(c=xp.zeros_like(net._parts.c))
         output = self.data.outputs(without_c, net.activation)
-        loss = _energy(backend, output + c - self.data.z) / (2 * output.shape[1])
+        loss = _energy(backend, output + c - self.data.z, weights) / (2 * output.shape[1])
         if "a" in trained:
             wanted = self.data.z if "c" in trained else self.data.z - c
-            have = output - column_means(backend, output, "c" in trained)
-            ratio = xp.sqrt(_energy(backend, wanted) / _energy(backend, have))
+            have = output - column_means(backend, output, "c" in trained, weights)
+            ratio = xp.sqrt(_energy(backend, wanted, weights) / _energy(backend, have, weights))
             gain = xp.where(ratio < 1 / _OVERSHOOT, ratio, xp.ones_like(ratio))[:, None, None]
             a, output = gain * a, gain * output
         if "c" in trained:
-            c = average(backend, self.data.z - output)
+            c = average(backend, self.data.z - output, weights)
         return net._with_parts(net._parts._replace(a=a, c=c[:, 0, :]), net.dtype), loss
 
     def restore(self, net: Perceptron) -> Perceptron:
@@ -105,8 +123,9 @@ class Whitened:
 
 def on_white_inputs(net: Perceptron, data: Data, plan: Plan, state: State | None) -> TrainResult:
     backend, xp = net._backend, net._backend.xp
+    decays = bool(getattr(plan.optimizer, "weight_decay", 0))
     with np.errstate(all="ignore"):
-        white, start = _white_place(net, data, state)
+        white, start = _white_place(net, data, state, decays)
         first_loss = None
         if start is None:
             start, state = white.net, None
@@ -123,7 +142,7 @@ def on_white_inputs(net: Perceptron, data: Data, plan: Plan, state: State | None
         if first_loss is not None:
             losses = xp.concat([first_loss[None, :], losses[1:, :]])
         losses = backend.cast(backend.cast(losses) * white.scale[:, 0, 0] ** 2, net.dtype)
-        place = (white.original, result.net) if plan.epochs or state else None
+        place = (white.given, result.net) if plan.epochs or state else None
         run = State.describe(net, plan.optimizer)
         return dataclasses.replace(
             result,
@@ -134,10 +153,12 @@ def on_white_inputs(net: Perceptron, data: Data, plan: Plan, state: State | None
         )
 
     run = Run(start, plan, state)
-    return run.finish(lambda: run.on_table(Table(white.data)), export)
+    return run.finish(lambda: run.on_table(Table(white.data, white.penalty)), export)
 
 
-def _white_place(net: Perceptron, data: Data, state: State | None) -> tuple[Whitened, Model]:
+def _white_place(
+    net: Perceptron, data: Data, state: State | None, decays: bool
+) -> tuple[Whitened, Model]:
     """The whitened problem, and the white network that a resumed run had reached on it, if any.
 
     Whitening `net` anew would give the same function, but with other rounding and another scale.
@@ -145,11 +166,11 @@ def _white_place(net: Perceptron, data: Data, state: State | None) -> tuple[Whit
     if state and state.whitened:
         origin, reached = state.whitened
         if (origin._layout, origin.dtype) == (net._layout, net.dtype):
-            white = Whitened.of(origin, data)
+            white = Whitened.of(origin, data, decays)
             if white.net._layout == reached._layout and origin.activation == net.activation:
                 pairs = zip(white.restore(reached)._parts, net._parts, strict=True)
                 loss = Table(white.data).evaluate(reached, slopes=False).loss
                 same = [loss == state.recent[-1], *(mine == given for mine, given in pairs)]
                 if all(net._backend.all_true(same)):
                     return white, reached
-    return Whitened.of(net, data), None
+    return Whitened.of(net, data, decays), None

@@ -52,10 +52,14 @@ class Metric:
             return Solver(self._structure, damping, Method(), vectors, Pending(backend)).solve
         return factor_dense(backend, self._matrices, damping, locate, sizes=self._sizes).solve
 
-    def trial_step(self, damping: Array, gradient: Array) -> Array:
-        """About (G + λI)⁻¹ times the gradient, and always finite. The caller must judge it."""
-        backend, V = self._net._backend, gradient[:, None, :]
+    def rough_inverse(self, damping: Array, vectors: int) -> Callable[[Array], Array]:
+        """The same, roughly, with a result that is always finite. The caller must judge it."""
+        backend = self._net._backend
         if self._structure is not None:
-            return backend.cast(Solver(self._structure, damping, _ROUGH, 1, None).solve(V)[:, 0, :])
+            return Solver(self._structure, damping, _ROUGH, vectors, None).solve
         factor = Factor.of(backend, self._matrices, self._sizes, damping, 1)
-        return factor.solve(backend.cast(V))[:, 0, :]
+        return lambda V: factor.solve(backend.cast(V))
+
+    def sizes(self) -> Array:
+        """About the diagonal, (B, d)."""
+        return self._sizes if self._structure is None else self._structure.whole().sizes

@@ -1,23 +1,21 @@
 """What passes between an optimizer and the training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._backend import Array, rules, slabs
+from .._backend import Array, rules
 from .._linalg import square_root
-from .._network import Data, Evaluation, Perceptron
+from .._network import Data, Evaluation, Perceptron, Tangent
 
 # A Perceptron, or anything else with its `parameters`, `dtype`, `_with_flat`, `_backend` and the
 # batch of its `_layout`, and with the `_information` of a Reparametrized.
 Model: TypeAlias = Any
 
 Function = Callable[[Model], tuple[Array, Array]]
-
-_SCORES_AT_ONCE = 2**22
 
 
 @runtime_checkable
@@ -114,7 +112,8 @@ def _network(net: Model) -> Perceptron:
 class Table(Examples):
     """Inputs and targets, for a Perceptron or a Reparametrized."""
 
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: Data, penalty: Array = None) -> None:
+        self.penalty = penalty  # (1 or B, d): each parameter's factor in a decay of the weights
         self.data, self.rows, self.loss = data, data.rows, data.loss
         self.dtype = data.x.dtype
 
@@ -129,21 +128,23 @@ class Table(Examples):
         return answer._replace(gradient=net._pull_back(answer.gradient[:, None, :])[:, 0, :])
 
     def scores(self, net: Model) -> Array:
-        inner, data, backend = _network(net), self.data, net._backend
-        layout = inner._layout
+        inner, data, backend, xp = _network(net), self.data, net._backend, net._backend.xp
+        weights = [] if data.weights is None else [data.weights]
 
-        def rows_of(x: Array, z: Array) -> Array:
-            rows = Data(backend, x, z, data.loss).scores(inner._parts, inner.activation, layout)
-            return backend.cast(rows if inner is net else net._pull_back(rows)) / self.rows**0.5
+        def columns(x: Array, z: Array, weights: Array = None) -> Iterator[Array]:
+            some = Data(backend, x, z, data.loss, weights=weights)
+            tangent = Tangent(some, inner._parts, inner.activation, inner._layout)
+            for rows in tangent.slabs():
+                each = tangent.columns(rows) * (some.rows / self.rows) ** 0.5
+                yield each if inner is net else net._pull_back(each.mT).mT
 
-        def gram(x: Array, z: Array) -> tuple[Array]:
-            step = max(1, _SCORES_AT_ONCE // max(1, layout.count * layout.p * layout.d))
-            parts = (rows_of(x[:, at, :], z[:, at, :]).mT for at in slabs(x.shape[1], step))
-            return (sum(backend.inner(columns, columns) for columns in parts),)
+        def gram(*arrays: Array) -> tuple[Array]:
+            return (sum(backend.inner(each, each) for each in columns(*arrays)),)
 
-        if self.rows * layout.p <= flat(net).shape[-1]:
-            return rows_of(backend.gather(data.x), backend.gather(data.z))
-        (matrix,), xp = backend.total(gram, 1, data.x, data.z), backend.xp
+        if self.rows * inner._layout.p <= flat(net).shape[-1]:
+            arrays = map(backend.gather, (data.x, data.z, *weights))
+            return xp.concat(list(columns(*arrays)), axis=-1).mT
+        (matrix,) = backend.total(gram, 1, data.x, data.z, *weights)
         finite = xp.all(xp.isfinite(matrix), axis=(1, 2), keepdims=True)
         matrix = xp.where(finite, matrix, xp.zeros_like(matrix))  # an eigensolver would raise
         return square_root(backend, matrix, xp.linalg.diagonal(matrix)) / backend.cast(finite)

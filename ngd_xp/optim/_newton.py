@@ -1,0 +1,106 @@
+"""One damped step of the default optimizer, by the sample-free matrix or by the data's own."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._backend import Array
+from .._checks import fits
+from .._linalg import ConjugateGradients, Factor
+from .._network import Evaluation, Tangent
+from ._metric import Metric
+from ._objective import Model, Objective, Table
+
+_LEAST_CURVATURE = 1e-30
+# The data's matrix is formed if that takes few flops, or no more than an iteration would.
+_FEW_FLOPS, _SMALL = 4e9, 1000
+_CG_TOL, _CG_STEPS, _PROBES = 0.05, 40, 2
+
+
+class Step(NamedTuple):
+    change: Array  # (B, d), to be subtracted
+    # (B,), if asked for: how many parameters the data determine, Tr H(H + ridge + λI)⁻¹
+    determined: Array = None
+
+
+class Newton:
+    """Solves (H + diag(ridge) + λI)δ = gradient at one network, for any λ.
+
+    Here H is either matrix. Each is made when first needed, and serves again after a refusal.
+    """
+
+    def __init__(self, net: Model, objective: Objective, answer: Evaluation) -> None:
+        self._net, self._objective, self._backend = net, objective, net._backend
+        self._curvature = answer.curvature
+
+    @functools.cached_property
+    def _metric(self) -> Metric:
+        return Metric(self._net, self._objective.loss)
+
+    @functools.cached_property
+    def _tangent(self) -> Tangent:
+        assert isinstance(self._objective, Table)
+        net = self._net
+        return Tangent(self._objective.data, net._parts, net.activation, net._layout)
+
+    @functools.cached_property
+    def _dense(self) -> Array:
+        return self._tangent.dense()
+
+    def _sample_free(
+        self, damping: Array, ridge: Array, vectors: int
+    ) -> tuple[Callable[[Array], Array], Array]:
+        """A product with roughly that inverse and, given `ridge`, its matrix's diagonal."""
+        backend, xp, gain = self._backend, self._backend.xp, 1.0 + 0 * damping
+        if self._curvature is not None:
+            gain = backend.at_least(backend.cast(self._curvature), _LEAST_CURVATURE)
+        if ridge is None:
+            solve = self._metric.rough_inverse(damping / gain, vectors)
+            return lambda V: backend.cast(solve(V)) / gain[:, None, None], None
+        # Only a multiple of I keeps the structure. Scaling makes up the diagonal for the rest.
+        even = xp.min(xp.where(ridge > 0, ridge, xp.max(ridge, axis=-1, keepdims=True)), axis=-1)
+        solve = self._metric.rough_inverse((damping + even) / gain, vectors)
+        sizes = gain[:, None] * self._metric.sizes() + (damping + even)[:, None]
+        wanted = sizes + backend.at_least(ridge - even[:, None], 0.0)
+        scale = xp.sqrt(sizes / wanted / gain[:, None])[:, None, :]
+        return lambda V: backend.cast(solve(V * scale)) * scale, wanted
+
+    def _with_probes(self, solve: Callable[[Array], Array], gradient: Array, count: bool) -> Step:
+        xp, V = self._backend.xp, gradient[:, None, :]
+        if not count:
+            return Step(solve(V)[:, 0, :])
+        V = xp.concat([V, self._tangent.probes(_PROBES)], axis=1)
+        X = solve(V)
+        return Step(X[:, 0, :], xp.sum(V[:, 1:, :] * X[:, 1:, :], axis=(1, 2)) / _PROBES)
+
+    def by_fisher(self, gradient: Array, damping: Array, ridge: Array, count: bool) -> Step:
+        solve, _ = self._sample_free(damping, ridge, 1 + _PROBES * count)
+        return self._with_probes(solve, gradient, count)
+
+    def by_data(self, gradient: Array, damping: Array, ridge: Array, count: bool) -> Step:
+        assert isinstance(self._objective, Table)
+        backend, xp, layout = self._backend, self._backend.xp, self._net._layout
+        ridge = 0 * gradient if ridge is None else ridge
+        d, diagonal = layout.d, ridge + damping[:, None]
+        flops = (self._objective.rows * layout.p + d) * d * d
+        if (flops <= _FEW_FLOPS or layout.p * d <= _SMALL) and fits((layout.count, d, d)):
+            H = self._dense + ridge[:, None, :] * backend.eye(d)
+            factor = Factor.of(backend, H, xp.linalg.diagonal(H), damping, 1)
+            change = factor.solve(gradient[:, None, :])[:, 0, :]
+            if not count:
+                return Step(change)
+            variances = backend.vecdot(factor.root, factor.root)
+            return Step(change, d - backend.vecdot(variances, diagonal))
+
+        precondition, sizes = self._sample_free(damping, ridge, _CG_STEPS * (1 + _PROBES * count))
+        iteration = ConjugateGradients(
+            backend,
+            lambda V: self._tangent.times(V) + diagonal[:, None, :] * V,
+            precondition,
+            backend.unit_scale(sizes),
+            1.0 + 0 * damping,
+        )
+        # Every iterate points downhill, and the loss judges it.
+        return self._with_probes(
+            lambda V: iteration.solve(V, _CG_TOL, _CG_STEPS, strict=True).x, gradient, count
+        )
