@@ -169,3 +169,12 @@ def derivative(activation: AnyActivation, backend: Backend, h: Array) -> Array:
     if isinstance(activation, str):
         return BUILTINS[activation].derivative(backend, h)
     return _call_user(activation, "derivative", backend, h)
+
+
+def both(activation: AnyActivation, backend: Backend, h: Array) -> tuple[Array, Array]:
+    """φ(h) and φ′(h)."""
+    if isinstance(activation, str):
+        compiled = backend.compiled_activation(BUILTINS[activation].kind, h)
+        if compiled is not None:
+            return compiled
+    return value(activation, backend, h), derivative(activation, backend, h)

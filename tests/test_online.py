@@ -258,3 +258,15 @@ def test_a_state_of_another_run_is_refused():
     for other, optimizer in ((net, NaturalGradient()), (ngd.Perceptron([[1.0, 2.0]]), descent)):
         with pytest.raises(ValueError, match="state comes from GradientDescent on 1 param"):
             ngd.train(other, X, Z[0], optimizer=optimizer, state=state)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_each_network_gets_its_own_order(arrays, shared):
+    """At rate 1, a lone output bias becomes the last target that it saw."""
+    start = {"W": np.zeros((6, 1, 1)), "c": np.zeros(6)}
+    z = np.arange(9.0) + (0 if shared else 10 * np.arange(6)[:, None])
+    data = arrays.put(np.ones((*z.shape, 1))), arrays.put(z)
+    net = build(arrays, start, frozen="W")
+    result = ngd.train(net, *data, optimizer=GradientDescent(1), batch_size=1, epochs=1, rng=0)
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(9), (6, 1)), axis=1)
+    assert_allclose(arrays.get(result.net.c), z[..., 0] + orders[:, -1])

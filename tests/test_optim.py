@@ -269,7 +269,9 @@ def test_a_doubtful_matrix_warns_once_and_still_steps_rightly():
 def test_a_batch_equals_its_members_alone(rule, shared):
     starts, (x, z) = draw(3, 2, batch=(2, 2)), lesson(draw(3, 2), 4 * 30)
     x, z = (x, z) if shared else (x.reshape(2, 2, 30, 3), z.reshape(2, 2, 30))
-    fit = functools.partial(ngd.train, optimizer=RULES[rule][0], batch_size=1, epochs=2, rng=5)
+    fit = functools.partial(
+        ngd.train, optimizer=RULES[rule][0], batch_size=1, epochs=2, shuffle=False
+    )
     together = fit(ngd.Perceptron(**starts), x, z)
     for index in np.ndindex(2, 2):
         alone = fit(

@@ -26,7 +26,6 @@ class Lesson(NamedTuple):
     loss: int
     m: int
     starts: Starts
-    order: Integers  # the rows, in the order of use
     size: int  # rows in an update; the last may have fewer
     rates: Floats  # one an update
     cap: float

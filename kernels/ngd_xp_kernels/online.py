@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     x: Floats  # (1 or B, N, n)
     z: Floats  # (1 or B, N, p)
     weights: Floats  # (1 or B, N), or (1 or B, 0) if all are 1
+    orders: Integers  # (1 or B, any): the rows, in the order of use
     d: int
     theta: Floats  # (B, all four parts), updated in place
     before: Floats  # the same, as it was before the last update
@@ -44,10 +45,10 @@ def _accept(lesson: Lesson, batch: Batch, net: int, update: int, loss: float) ->
 
 @_uncounted
 def _descend(lesson: Lesson, batch: Batch, net: int, work: Work) -> None:
-    at, theta = net % len(batch.x), batch.theta[net]
+    at, theta, order = net % len(batch.x), batch.theta[net], batch.orders[net % len(batch.orders)]
     x, z, _ = table = Table(batch.x[at], batch.z[at], batch.weights[at])
     for update in range(lesson.rates.shape[0]):
-        rows, gain = lesson.order[examples.place(lesson, update)], -lesson.rates[update]
+        rows, gain = order[examples.place(lesson, update)], -lesson.rates[update]
         loss = examples.gradient(lesson, theta, table, rows, work)
         if not _accept(lesson, batch, net, update, loss):
             return
@@ -61,13 +62,13 @@ def _descend(lesson: Lesson, batch: Batch, net: int, work: Work) -> None:
 def _one_unit(
     lesson: Lesson, batch: Batch, net: int, work: Work, metric: Metric, anchor: Floats, fit: Floats
 ) -> None:
-    at, theta = net % len(batch.x), batch.theta[net]
+    at, theta, order = net % len(batch.x), batch.theta[net], batch.orders[net % len(batch.orders)]
     x, z, _ = table = Table(batch.x[at], batch.z[at], batch.weights[at])
     n, p, step, age = x.shape[1], z.shape[1], work.step, metric.age
     a, w = theta[n : n + p], anchor[:n]
     gain, alpha, beta = metric.precision[0] * dot(a, a), 0.0, 0.0
     for update in range(lesson.rates.shape[0]):
-        rows = lesson.order[examples.place(lesson, update)]
+        rows = order[examples.place(lesson, update)]
         loss = examples.gradient(lesson, theta, table, rows, work)
         if age == 0:
             assign(anchor, theta)
@@ -89,10 +90,10 @@ def _one_unit(
 def _natural_steps(
     lesson: Lesson, batch: Batch, net: int, work: Work, own: natural.Factors, start: int, stop: int
 ) -> bool:
-    at, theta = net % len(batch.x), batch.theta[net]
+    at, theta, order = net % len(batch.x), batch.theta[net], batch.orders[net % len(batch.orders)]
     x, z, _ = table = Table(batch.x[at], batch.z[at], batch.weights[at])
     for update in range(start, stop):
-        rows = lesson.order[examples.place(lesson, update)]
+        rows = order[examples.place(lesson, update)]
         loss = examples.gradient(lesson, theta, table, rows, work)
         if not _accept(lesson, batch, net, update, loss):
             return False
@@ -115,11 +116,11 @@ def _adapt(
     M: Floats,
     own: adaptive.Scratch,
 ) -> None:
-    at, theta = net % len(batch.x), batch.theta[net]
+    at, theta, order = net % len(batch.x), batch.theta[net], batch.orders[net % len(batch.orders)]
     x, z, _ = table = Table(batch.x[at], batch.z[at], batch.weights[at])
     n, p, cursor = x.shape[1], z.shape[1], memory.cursor
     for update in range(lesson.rates.shape[0]):
-        rows = lesson.order[examples.place(lesson, update)]
+        rows = order[examples.place(lesson, update)]
         loss = adaptive.observe(lesson, theta, table, rows, work, own)
         if not _accept(lesson, batch, net, update, loss):
             return

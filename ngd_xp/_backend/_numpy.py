@@ -14,6 +14,7 @@ from ._portable import Array, Backend
 # benchmarks/crossover.py measures the first of these. The second is an estimate.
 _LAPACK_SIZE = 700  # from this order on, LAPACK takes over from the Schur kernel
 _LAPACK_WORK = 2**22  # from this size²·columns on, many columns are substituted by blocks
+_ACTIVATED_ENTRIES = 2**12  # fewer are not worth loading a kernel for
 _CACHED_ENTRIES = 2**18  # a slab of this many entries stays in cache between two products
 
 
@@ -111,6 +112,17 @@ class NumpyBackend(Backend):
             np.matmul(K, V[slab], out=weights[slab])
             weights[slab] += Y @ frame[slab]
         return out
+
+    def compiled_activation(self, kind: int, h: Array) -> tuple[Array, Array] | None:
+        if h.size < _ACTIVATED_ENTRIES:
+            return None
+        from ngd_xp_kernels import sigmoids
+
+        if kind not in sigmoids.KINDS:
+            return None
+        value, slope = np.empty((2, *h.shape), h.dtype)
+        sigmoids.sigmoid(kind, _plain(h).ravel(), value.ravel(), slope.ravel())
+        return value, slope
 
     def compiled_core(self, arrays: tuple[Array, ...], starts: tuple[int, ...], size: int) -> Array:
         return kernels().dense_core(*map(_plain, arrays), starts, size)

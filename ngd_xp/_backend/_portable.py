@@ -222,6 +222,10 @@ class Backend:
         weights += self.matmul(Y, frame)
         return self.xp.concat([self.ravel(weights), tail], axis=-1)
 
+    def compiled_activation(self, kind: int, h: Array) -> tuple[Array, Array] | None:
+        """φ(h) and φ′(h) of a built-in activation from one kernel, or None if there is none."""
+        return None
+
     def compiled_core(self, arrays: tuple[Array, ...], starts: tuple[int, ...], size: int) -> Array:
         """The dense core from a kernel, as `cpu.dense_core` takes it, or None if there is none."""
         return None

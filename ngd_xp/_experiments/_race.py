@@ -128,4 +128,4 @@ def draw_race(axes: Any, curves: Numbers, target: float, title: str) -> None:
     axes.set(xlabel="epochs", title=title)
     if axes.get_subplotspec().is_first_col():
         axes.set_ylabel("training mean squared error")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower left")

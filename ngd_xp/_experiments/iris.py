@@ -52,3 +52,4 @@ def run(quick: bool, advance: Advance) -> Numbers:
 def plot(numbers: Numbers, figure: Figure) -> None:
     for axes, inputs in zip(panels(figure, 1, 2, sharey=True), _RATES, strict=True):
         draw_race(axes, numbers["curves"][inputs], _TARGET, f"Iris, {inputs} inputs")
+        axes.set_ylim(1e-3, 0.3)

@@ -59,3 +59,4 @@ def plot(numbers: Numbers, figure: Figure) -> None:
     grid = panels(figure, rows, len(curves) // rows, sharex=True, sharey=True)
     for axes, case in zip(grid, curves, strict=True):
         draw_race(axes, curves[case], _TARGET, f"XOR, {case}")
+        axes.set_ylim(4e-3, 0.35)

@@ -33,14 +33,22 @@ def stack_inputs(x: Array, layout: Layout, backend: Backend) -> tuple[Array, tup
 
 
 def forward(
-    parts: Parts, activation: AnyActivation, backend: Backend, x: Array, fixed: Array
+    parts: Parts, activation: AnyActivation, backend: Backend, x: Array, fixed: Array, slopes: bool
 ) -> tuple[Array, Array, Array]:
-    """The units' inputs h and outputs φ(h), both (B, N, m), and the network's (B, N, p)."""
+    """The units' φ′(h), if asked for, and φ(h), both (B, N, m), and the output, (B, N, p)."""
     h = backend.gather(backend.matmul(x, backend.transposed(parts.W))) + parts.b[:, None, :]
     if fixed is not None:
         h += fixed
-    hidden = _activations.value(activation, backend, h)
-    return h, hidden, hidden @ parts.a + parts.c[:, None, :]
+    if slopes:
+        hidden, slope = _activations.both(activation, backend, h)
+    else:
+        hidden, slope = _activations.value(activation, backend, h), None
+    return slope, hidden, hidden @ parts.a + parts.c[:, None, :]
+
+
+def outer(A: Array, B: Array) -> Array:
+    """A @ B. NumPy's product is slow where the inner size is 1."""
+    return A * B if A.shape[-1] == 1 else A @ B
 
 
 def _optional(x: Array) -> list[Array]:
@@ -59,7 +67,7 @@ def predict(
     """The output, (B, N, p). It is lazy if x is and W is not."""
 
     def output(x: Array, fixed: Array = None) -> Array:
-        return forward(parts, activation, backend, x, fixed)[-1]
+        return forward(parts, activation, backend, x, fixed, slopes=False)[-1]
 
     if sharded(parts.W):
         return output(_beside(x, parts.W), fixed)
@@ -151,12 +159,20 @@ class Data:
         return dataclasses.replace(self, weights=backend.cast(weights, self.x.dtype), weighed=mass)
 
     def take(self, rows: NDArray[np.intp]) -> "Data":
-        """These examples alone. They must be in memory, and not whitened."""
-        xp = self.backend.xp
-        indices = self.backend.put(rows, xp.int64)
-        x, z = (xp.take(part, indices, axis=1) for part in (self.x, self.z))
-        weights = None if self.weights is None else xp.take(self.weights, indices, axis=1)
-        return Data(self.backend, x, z, self.loss, weights=weights)
+        """The rows (1 or B, k) of examples that are in memory, and not whitened."""
+        xp, tables = self.backend.xp, self.x.shape[0]
+        rows = rows + self.rows * np.arange(tables)[:, None]
+        indices = self.backend.put(rows.ravel(), xp.int64)
+
+        def of(part: Array) -> Array:
+            if part is None:
+                return None
+            chosen = xp.take(
+                xp.reshape(part, (tables * self.rows, part.shape[-1])), indices, axis=0
+            )
+            return xp.reshape(chosen, (*rows.shape, part.shape[-1]))
+
+        return Data(self.backend, of(self.x), of(self.z), self.loss, weights=of(self.weights))
 
     def _on_x(self, parts: Parts) -> Parts:
         W = parts.W if self.mixer is None else self.backend.cast(parts.W) @ self.mixer.mT
@@ -200,7 +216,7 @@ def _share(
 ) -> tuple[Array, ...]:
     """What these examples add to the means over `rows`, in the order of `Evaluation`."""
     xp, extras = backend.xp, dict(zip(names, arrays, strict=True))
-    h, hidden, output = forward(parts, activation, backend, x, extras.get("fixed"))
+    slope, hidden, output = forward(parts, activation, backend, x, extras.get("fixed"), slopes)
 
     def part(each: Array) -> Array:
         return each * (extras["weights"] / rows) if "weights" in extras else each / rows
@@ -215,7 +231,8 @@ def _share(
         means = [xp.sum(part(each), axis=(1, 2)) for each in (values, curvature / z.shape[-1])]
     if not slopes:
         return tuple(means)
-    delta = (share @ parts.a.mT) * _activations.derivative(activation, backend, h)
+    delta = outer(share, parts.a.mT)
+    delta *= slope
     # NumPy adds along a slow axis one row at a time; a product is faster and more accurate.
     ones = xp.ones_like(error[:, :, :1]).mT
     return (

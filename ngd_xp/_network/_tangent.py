@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from .. import _activations
 from .._activations import AnyActivation
 from .._backend import Array, slabs
 from . import _losses
-from ._data import Data, forward
+from ._data import Data, forward, outer
 from ._layout import Layout, Parts
 
 _ENTRIES_AT_ONCE = 2**18  # of J, so that a slab is still in cache when it is multiplied
@@ -19,8 +18,8 @@ class Tangent:
     def __init__(self, data: Data, parts: Parts, activation: AnyActivation, layout: Layout) -> None:
         backend = self._backend = data.backend
         parts = Parts(*(backend.cast(part, data.x.dtype) for part in parts))
-        h, self._hidden, self._output = forward(parts, activation, backend, data.x, data.fixed)
-        self._slope = _activations.derivative(activation, backend, h)
+        passed = forward(parts, activation, backend, data.x, data.fixed, slopes=True)
+        self._slope, self._hidden, self._output = passed
         self._x, self._a, self._loss, self._layout = data.x, parts.a, data.loss, layout
         weights = backend.xp.ones_like(data.x[..., :1]) if data.weights is None else data.weights
         self._shares = weights / data.rows
@@ -36,7 +35,7 @@ class Tangent:
         root = backend.cast(xp.permute_dims(root, (0, 3, 2, 1)))  # output, column, example
         root = root * xp.sqrt(across(self._shares))[:, None, ...]
         count, size = layout.count, layout.p * root.shape[-1]
-        delta = backend.cast(self._a) @ xp.reshape(root, (count, layout.p, size))
+        delta = outer(backend.cast(self._a), xp.reshape(root, (count, layout.p, size)))
         delta = xp.reshape(delta, (count, layout.m, *root.shape[2:]))
         delta *= across(self._slope)[:, :, None, :]
         makers = {
@@ -65,7 +64,7 @@ class Tangent:
     def _back(self, errors: Array) -> Array:
         """Jᵀ times each of k sets of errors, (B, k, N, p), as float64 rows (B, k, d)."""
         backend, xp = self._backend, self._backend.xp
-        delta = (errors @ self._a.mT[:, None, ...]) * self._slope[:, None, ...]
+        delta = outer(errors, self._a.mT[:, None, ...]) * self._slope[:, None, ...]
         ones = xp.ones_like(self._shares).mT[:, None, ...]
         parts = Parts(
             W=backend.matmul(delta.mT, self._x[:, None, ...]),

@@ -61,7 +61,7 @@ class Loop(ABC):
     def slice(self, state: Any) -> int:
         """How many updates to make in the next call."""
         count = max(_LEAST_SLICE, _SLICE_SECONDS / (self.seconds * self.layout.count))
-        copied = _COPIED_ENTRIES / (self.size * self.layout.n)
+        copied = _COPIED_ENTRIES / (self.size * self.layout.n * self.layout.count)
         return max(1, int(min(count, copied, _NETWORK_SECONDS / self.seconds)))
 
     def _theta(self, net: Perceptron) -> Floats:
@@ -74,25 +74,21 @@ class Loop(ABC):
         self, net: Perceptron, state: Any, made: int, data: Data, order: NDArray[np.intp]
     ) -> Reached | None:
         """Use the rows in `order`, up to the first update that any network's loop declines."""
-        kernels, count, x, z = online_kernels(), math.ceil(len(order) / self.size), data.x, data.z
-        weights = x[:, :0, 0] if data.weights is None else data.weights[..., 0]
-        if not all(part.dtype == np.float64 and part.flags.carray for part in (x, z)):
-            run = order[-1] - order[0] == len(order) - 1 and (np.diff(order) == 1).all()
-            rows = slice(order[0], order[-1] + 1) if run else order
-            weights = weights[:, rows] if weights.size else weights
-            x, z, order = _plain(x[:, rows]), _plain(z[:, rows]), np.arange(len(order))
+        kernels, count = online_kernels(), math.ceil(order.shape[1] / self.size)
+        if not all(part.dtype == np.float64 and part.flags.carray for part in (data.x, data.z)):
+            data, order = data.take(order), np.arange(order.shape[1])[None, :]  # copy only these
+        weights = data.x[:, :0, 0] if data.weights is None else data.weights[..., 0]
+        table = (*map(_plain, (data.x, data.z, weights)), np.array(order, order="C"))
         lesson = kernels.Lesson(
             activation=BUILTINS[self.activation].kind,
             loss=self.loss,
             m=self.layout.m,
             starts=self.layout.starts,
-            order=order,
             size=self.size,
             rates=rates("rate", self.optimizer.rate, made, count),
             cap=getattr(self.optimizer, "cap", None) or math.inf,
             limit=float(np.finfo(net.dtype).max),
         )
-        table = (x, z, _plain(weights))
         while count:
             theta, networks = self._theta(net), self.layout.count
             losses, counts = np.zeros(networks), np.zeros(networks, np.intp)
@@ -173,7 +169,7 @@ class _Adaptive(Loop):
         epsilons, M = optimizer._epsilons(state.made, count), np.array(state.inverse, order="C")
         memory = kernels.Memory(epsilons, optimizer.damping, optimizer.first_order, state.cursor)
         kernels.run("running", self.seconds, lesson, batch, memory, M)
-        last = len(lesson.order[(count - 1) * self.size : count * self.size])
+        last = min(self.size, batch.orders.shape[1] - (count - 1) * self.size)
         damped = (count - 1) * optimizer._damped(self.size, d) + optimizer._damped(last, d)
         return AdaptiveState(state.made + count, M, (state.cursor + damped) % d)
 

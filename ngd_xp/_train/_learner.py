@@ -72,18 +72,20 @@ class Learner:
                     "Minibatches cannot be drawn from a Dask array, as each would compute whole "
                     "chunks. Pass the chunks as a stream: an iterable of NumPy pairs (x, z)."
                 )
-        order = np.arange(rows) if rng is None or size == rows else rng.permutation(rows)
+        order = np.arange(rows)[None, :]
+        if rng is not None and size < rows:  # one order for all would tie their noise together
+            order = rng.permuted(np.tile(order, (self.net._layout.count, 1)), axis=1)
         at = by_hand = 0
         while at < rows:
             used = 0
             if loop is not None and isinstance(examples, Table) and not by_hand:
-                chosen = order[at : at + loop.slice(self.state) * size]
+                chosen = order[:, at : at + loop.slice(self.state) * size]
                 if reached := loop.advance(self.net, self.state, self.made, examples.data, chosen):
                     self._adopt(reached.net, reached.before, reached.state, reached.made)
-                    total, used = total + reached.losses, min(reached.made * size, len(chosen))
-                by_hand = _BY_HAND if used < len(chosen) else 0
+                    total, used = total + reached.losses, min(reached.made * size, chosen.shape[1])
+                by_hand = _BY_HAND if used < chosen.shape[1] else 0
             else:
-                some = examples if size == rows else examples.take(order[at : at + size])
+                some = examples if size == rows else examples.take(order[:, at : at + size])
                 total = total + backend.cast(self.measure(some, slopes=True)) * some.rows
                 self.update(some)
                 used, by_hand = some.rows, max(by_hand - 1, 0)

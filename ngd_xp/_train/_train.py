@@ -66,7 +66,7 @@ def train(
         Each row's weight in the mean loss. Minibatches do not cancel it. A stream gives its weights
         as triples (x, z, weights), which are not rescaled.
     shuffle : bool, optional
-        Whether each pass draws a new order of the rows, which the whole batch of networks shares.
+        Whether each pass draws a new order of the rows, and another for each network of a batch.
         By default arrays are shuffled, and a stream's pairs are not.
     rng : int or numpy.random.Generator, optional
         The source of those orders.

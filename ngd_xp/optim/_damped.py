@@ -7,14 +7,17 @@ from .._backend import Array, on_device, rules, sharded
 from .._checks import as_number
 from .._network import Evaluation
 from ._metric import within_range
-from ._newton import Newton, Step
+from ._newton import Newton, Step, refitted
 from ._objective import Function, Model, Objective, Table, as_objective, flat
 
 _MATRICES = ("fisher", "gauss-newton", "auto")
 _LEAST_DAMPING, _MOST_DAMPING = 1e-12, 1e30
-# "auto" gives up on G after this many steps whose decrease was not within a factor 2 of its word.
+# "auto" gives up on G after this many steps that gave under half the decrease it predicted.
 _DOUBTS = 2
 _FIRST_DECAY, _LEAST_DECAY, _MOST_DECAY = 0.1, 1e-12, 1e6
+# MacKay's rule takes the fitted hidden units as given, and so overfits small tables. Of the factors
+# 1, 2, 3 and 5, the last did best on those tried. The limit on α/σ² keeps a weak signal alive.
+_CAUTION, _MOST_PRECISION = 5.0, 20.0
 _DECAY_RISE, _DECAY_FALL = 1.5, 4.0  # the most that the evidence rule moves it in a step
 
 
@@ -52,11 +55,12 @@ class DampedNaturalGradient:
         "fisher" is the sample-free G. "gauss-newton" is the data's own mean of JᵀSJ, which suits
         any inputs. It is formed, in O(Npd²), where that is cheap. Otherwise up to 40 steps of
         conjugate gradients apply it, with G as the preconditioner. "auto" starts with G, and
-        changes for good once q has twice been outside ½ to 2.
+        changes for good once q has twice been under ½. With squared error, both also refit a and c
+        by least squares before they judge a step.
     weight_decay : float or "evidence"
         α in the penalty α(‖W‖² + ‖a‖²)/2N, which is added to the loss that judges a step, but not
         to ``result.loss``. The weights are those on standardised columns and, for squared error,
-        on targets of size 1. "evidence" re-estimates α after each step by MacKay's rule.
+        on targets of size 1. "evidence" re-estimates α after each step by MacKay's rule, times 5.
 
     Examples
     --------
@@ -114,17 +118,27 @@ class DampedNaturalGradient:
             return None
         return objective.penalty * (self._decay(state) / objective.data.mass)[:, None]
 
-    def _step(self, state: DampedState, gradient: Array, ridge: Array) -> Step:
-        backend = state.net._backend
+    def _step(self, state: DampedState, objective: Any, gradient: Array, ridge: Array) -> Step:
+        backend, layout, count = (
+            state.net._backend,
+            state.net._layout,
+            self.weight_decay == "evidence",
+        )
         newton: Newton = state.newton
-        asked = (gradient, state.damping, ridge, self.weight_decay == "evidence")
+        asked = (gradient, state.damping, ridge)
         if self.matrix != "auto":
-            return (newton.by_fisher if self.matrix == "fisher" else newton.by_data)(*asked)
+            return (newton.by_fisher if self.matrix == "fisher" else newton.by_data)(*asked, count)
         trusted = state.doubts < _DOUBTS
         always, never = backend.all_true([trusted, ~trusted])
-        if always or never:
-            return (newton.by_fisher if always else newton.by_data)(*asked)
-        steps = zip(newton.by_fisher(*asked), newton.by_data(*asked), strict=True)
+        if never:
+            return newton.by_data(*asked, count)
+        # G lasts only where rows far outnumber parameters. There α matters little, so γ is a guess.
+        live = backend.xp.sum(backend.cast(objective.penalty > 0), axis=-1)
+        guess = backend.xp.minimum(0 * live + objective.data.mass * layout.p, live) / 2
+        step = Step(newton.by_fisher(*asked, False).change, guess if count else None)
+        if always:
+            return step
+        steps = zip(step, newton.by_data(*asked, count), strict=True)
         return Step(*(_choose(backend.xp, trusted, *each) for each in steps))
 
     @on_device
@@ -140,14 +154,23 @@ class DampedNaturalGradient:
             gradient = backend.cast(gradient) + (
                 0 if ridge is None else ridge * backend.cast(theta)
             )
-        step, determined = self._step(state, gradient, ridge)
+        step, determined = self._step(state, objective, gradient, ridge)
         trial_theta = theta - backend.cast(step, theta.dtype)
         trial = net._with_flat(trial_theta)
+        if (
+            self.matrix != "fisher"
+            and objective.loss == rules.SQUARED
+            and "a" in net._layout.trained
+        ):
+            assert isinstance(objective, Table)
+            trial = refitted(trial, objective.data, damping, ridge)
+            trial_theta = flat(trial)
         tried = objective.evaluate(trial)
 
         decrease = backend.cast(answer.loss) - backend.cast(tried.loss)
         if ridge is not None:
-            decrease += backend.vecdot(ridge * step, backend.cast(theta) - step / 2)
+            old, new = backend.cast(theta), backend.cast(trial_theta)
+            decrease += backend.vecdot(ridge * (old - new), old + new) / 2
         predicted = backend.vecdot(step, backend.cast(gradient) + damping[:, None] * step) / 2
         kept = (decrease > 0) & within_range(trial)
         quality = backend.at_least(decrease, 0.0) / backend.at_least(predicted, 1e-300)
@@ -155,7 +178,7 @@ class DampedNaturalGradient:
         damping = backend.at_least(damping * xp.where(kept, shrink, growth), _LEAST_DAMPING)
         damping = backend.at_most(damping, _MOST_DAMPING)
         growth = xp.where(kept, xp.full_like(growth, 2), backend.at_most(2 * growth, _MOST_DAMPING))
-        doubts = doubts + backend.cast(~((quality > 0.5) & (quality < 2)))
+        doubts = doubts + backend.cast(~(quality > 0.5))
 
         if backend.read(xp.any(kept)):
             net, newton = net._with_flat(_choose(xp, kept, trial_theta, theta)), None
@@ -186,7 +209,8 @@ def _by_evidence(
     biases = sum(sizes[part] for part in "bc" if part in net._layout.trained)
     # The biases are free, but those of idle units are not determined.
     weights = xp.maximum(determined - biases, determined / 2)
-    wanted = weights / backend.at_least(backend.vecdot(table.penalty * theta, theta), 1e-300)
+    energy = backend.at_least(backend.vecdot(table.penalty * theta, theta), 1e-300)
+    wanted = backend.at_most(_CAUTION * weights / energy, _MOST_PRECISION)
     if table.loss == rules.SQUARED:
         spare = backend.at_least(mass * net._layout.p - determined, 1e-3)
         wanted = wanted * 2 * mass * backend.cast(answer.loss) / spare

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from .._backend import Array
 from .._checks import fits
 from .._linalg import ConjugateGradients, Factor
-from .._network import Evaluation, Tangent
+from .._network import Data, Evaluation, Perceptron, Tangent
+from .._network._data import forward
+from .._whitening import emphasised
 from ._metric import Metric
 from ._objective import Model, Objective, Table
 
@@ -104,3 +106,23 @@ class Newton:
         return self._with_probes(
             lambda V: iteration.solve(V, _CG_TOL, _CG_STEPS, strict=True).x, gradient, count
         )
+
+
+def refitted(net: Perceptron, data: Data, damping: Array, ridge: Array) -> Perceptron:
+    """`net` after a damped Newton step in a and c alone, in which squared error is quadratic.
+
+    It costs about one pass, and brings a step back to the floor of a curved valley.
+    """
+    backend, xp, layout, parts = net._backend, net._backend.xp, net._layout, net._parts
+    _, hidden, output = forward(parts, net.activation, backend, data.x, data.fixed, slopes=True)
+    free = float("c" in layout.trained)
+    features = xp.concat([hidden, xp.full_like(hidden[..., :1], free)], axis=-1)
+    features = backend.cast(emphasised(backend, features, data.weights)).mT
+    errors = backend.cast(emphasised(backend, output - data.z, data.weights)).mT
+    readout = backend.cast(xp.concat([parts.a, parts.c[:, None, :]], axis=1)).mT
+    pull = 0 * damping if ridge is None else ridge[:, layout.span("a").start]
+    pull = pull[:, None, None] * backend.put([1.0] * layout.m + [0.0])
+    H = backend.inner(features, features) / data.rows + pull * backend.eye(layout.m + 1)
+    gradient = backend.inner(errors, features) / data.rows + pull * readout
+    readout = readout - Factor.of(backend, H, xp.linalg.diagonal(H), damping, 1).solve(gradient)
+    return net._with_parts(parts._replace(a=readout[..., :-1].mT, c=readout[..., -1]), net.dtype)

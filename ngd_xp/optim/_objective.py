@@ -98,7 +98,8 @@ class Examples(Objective):
     dtype: Any
 
     @abstractmethod
-    def take(self, rows: NDArray[np.intp]) -> "Examples": ...
+    def take(self, rows: NDArray[np.intp]) -> "Examples":
+        """The rows (1 or B, k): the same for all networks, or each one's own."""
 
     @abstractmethod
     def scores(self, net: Model) -> Array:

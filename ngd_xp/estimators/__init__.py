@@ -1,0 +1,14 @@
+"""scikit-learn estimators that fit a one-hidden-layer network by natural gradient."""
+
+try:
+    from sklearn.utils.validation import validate_data as _  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "ngd_xp.estimators needs scikit-learn 1.6 or later. In a clone of ngd_xp, run: "
+        'pip install ".[sklearn]"'
+    ) from error
+
+from ._classifier import NaturalGradientClassifier
+from ._regressor import NaturalGradientRegressor
+
+__all__ = ["NaturalGradientClassifier", "NaturalGradientRegressor"]

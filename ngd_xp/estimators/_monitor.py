@@ -1,0 +1,40 @@
+"""When a fit stops, by scikit-learn's rules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .._network import Perceptron
+from .._train import TrainResult
+
+
+@dataclass
+class Monitor:
+    """The callback of `train`. With `score`, it keeps the result that scored best."""
+
+    tol: float
+    patience: int
+    verbose: bool
+    score: Callable[[Perceptron], float] | None
+    scores: list[float] = field(default_factory=list)
+    best: TrainResult | None = None
+    idle: int = 0
+
+    @property
+    def satisfied(self) -> bool:
+        return self.idle >= self.patience
+
+    def __call__(self, result: TrainResult) -> bool:
+        line = f"Iteration {len(result.loss) - 1}, loss = {result.loss[-1]:.8f}"
+        # A rise counts as a move too: the loss rises while the evidence rule raises the penalty.
+        moved = abs(result.loss[-1] - result.loss[-2]) >= self.tol
+        if self.score is not None:
+            record, score = max(self.scores, default=-np.inf), self.score(result.net)
+            self.best = result if score > record else self.best
+            self.scores.append(score)
+            line, moved = f"{line}, validation score = {score:.6f}", score >= record + self.tol
+        self.idle = 0 if moved else self.idle + 1
+        if self.verbose:
+            print(line)
+        return self.satisfied

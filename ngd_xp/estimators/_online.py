@@ -1,0 +1,68 @@
+"""`partial_fit`: one pass of small natural-gradient steps, which weigh new rows against old."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._backend import Array
+from .._network import Evaluation, Perceptron
+from .._train import TrainResult, train
+from ..optim import AdaptiveNaturalGradient, NaturalGradient
+from ..optim._objective import Examples, Model, flat
+
+_ROWS = 32  # in an update
+_PRIOR_ROWS, _MEMORY_ROWS = 50, 1000  # what the start counts for; how many rows are remembered
+_LARGEST_INVERSE = 1000
+
+
+class _Penalised(Examples):
+    """Examples whose gradient includes a decay of the weights."""
+
+    def __init__(self, examples: Examples, ridge: Array) -> None:
+        self._examples, self._ridge = examples, ridge
+        self.rows, self.dtype, self.loss = examples.rows, examples.dtype, examples.loss
+
+    def take(self, rows: NDArray[np.intp]) -> Examples:
+        return _Penalised(self._examples.take(rows), self._ridge)
+
+    def scores(self, net: Model) -> Array:
+        return self._examples.scores(net)
+
+    def _evaluate(self, net: Model, slopes: bool) -> Evaluation:
+        answer = self._examples.evaluate(net)
+        return answer._replace(gradient=answer.gradient + self._ridge * flat(net))
+
+
+@dataclass(frozen=True)
+class _Averaging:
+    """An update moves the network, and the matrix, by its rows' share of all that are remembered.
+
+    For a linear model that is recursive least squares, so it needs no rate.
+    """
+
+    ridge: Array  # (d,)
+
+    def _rule(self, share: float) -> AdaptiveNaturalGradient | NaturalGradient:
+        damping = float(self.ridge.max())
+        if len(self.ridge) <= _LARGEST_INVERSE:
+            return AdaptiveNaturalGradient(share, epsilon=share, damping=damping + 1e-5, cap=1.0)
+        return NaturalGradient(share, damping=damping + 1e-2, cap=1.0, refresh=10)
+
+    def init(self, net: Perceptron) -> tuple[int, Any]:
+        return 0, self._rule(0.5).init(net)
+
+    def update(self, net: Perceptron, state: Any, objective: Any) -> tuple[Perceptron, Any]:
+        rows, inner = state[0] + objective.rows, state[1]
+        rule = self._rule(objective.rows / min(rows + _PRIOR_ROWS, _MEMORY_ROWS))
+        net, inner = rule.update(net, inner, _Penalised(objective, self.ridge))
+        return net, (rows, inner)
+
+
+def one_pass(
+    net: Perceptron, batch: tuple[Array, ...], loss: str, ridge: float, state: Any, rng: Any
+) -> TrainResult:
+    decays = np.arange(net._layout.d) < net.W.size + net.a.size
+    options = {"loss": loss, "batch_size": _ROWS, "shuffle": True, "rng": rng, "state": state}
+    return train(net, [batch], optimizer=_Averaging(ridge * decays), progress=False, **options)

@@ -1,0 +1,123 @@
+"""The regressor."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils.validation import check_array, validate_data
+
+from .._backend import NUMPY
+from .._network import Data
+from ._base import FLOATS, Base, Table
+from ._error_bars import ErrorBars
+from ._scaling import Floats
+
+
+class NaturalGradientRegressor(RegressorMixin, Base):  # type: ignore[misc]
+    """A one-hidden-layer network for regression, with no learning rate and with error bars.
+
+    It standardises the inputs and the targets itself, and minimises squared error with
+    `ngd_xp.optim.DampedNaturalGradient`.
+
+    Parameters
+    ----------
+    hidden_units : int
+    activation : str or Activation
+        Any that a `Perceptron` takes, or "identity".
+    alpha : float or "evidence"
+        α in the penalty α(‖W‖² + ‖a‖²)/2N, on the standardised problem. "evidence" estimates it
+        from the table.
+    matrix : {"auto", "fisher", "gauss-newton"}
+        The curvature that steps use: the sample-free Fisher matrix, the table's own, or the first
+        for as long as it predicts well.
+    max_iter : int
+        The most iterations. Each uses the whole table.
+    tol, n_iter_no_change : float, int
+        A fit stops once the loss has moved by less than `tol` in so many iterations in a row.
+    early_stopping, validation_fraction : bool, float
+        Whether to hold out that share of the rows, stop on their score instead, and keep the
+        network that scored best.
+    warm_start : bool
+        Whether `fit` goes on from the fitted network.
+    random_state : int, RandomState or Generator, optional
+    verbose : bool
+        Whether to print the loss after each iteration.
+
+    Attributes
+    ----------
+    net_ : Perceptron
+        The network, on the raw inputs and targets.
+    alpha_ : float
+        The α that was used.
+    noise_std_ : float or array, (p,)
+        The estimated noise in the targets; None after `partial_fit`.
+    loss_, loss_curve_, n_iter_
+        The last and every loss, without the penalty, and the iterations of the last call.
+    validation_scores_, best_validation_score_
+        With early stopping; otherwise None.
+    n_features_in_, feature_names_in_
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_friedman2
+    >>> X, y = make_friedman2(500, noise=5.0, random_state=0)
+    >>> model = NaturalGradientRegressor(8, random_state=0).fit(X, y)
+    >>> print(f"{model.score(X, y):.3f} {model.noise_std_:.0f}")
+    1.000 5
+    """
+
+    _loss = "squared"
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _encode(self, X: Any, y: Any, first: bool, classes: Any = None) -> tuple[Floats, Floats]:
+        X, y = validate_data(self, X, y, dtype=FLOATS, multi_output=True, reset=first)
+        return X, check_array(y, dtype=FLOATS, ensure_2d=False, input_name="y")
+
+    def _score(self, f: Floats, held_out: Table) -> float:
+        return float(r2_score(held_out.z, f, sample_weight=held_out.weights))
+
+    def _finish(self, table: Table | None) -> None:
+        self._error_bars = self.noise_std_ = None
+        if table is not None:
+            x, z, weights = table
+            if weights is not None:
+                mass = Data(NUMPY, x[None], None).weighted(weights, weights.shape).mass
+                weights = weights * (mass[0] / weights.sum())
+            self._error_bars = ErrorBars(self._net, x, z, weights, self.alpha_)
+            noise = np.sqrt(self._error_bars.noise) * self._scaled[1].spread
+            self.noise_std_ = noise if z.ndim > 1 else float(noise[0])
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Make one pass of small steps over these rows, which may be few."""
+        return self._partial_fit(X, y, sample_weight)
+
+    def predict(self, X: Any, return_std: bool = False, *, include_noise: bool = True) -> Any:
+        """The predictions, (N,) or (N, p), and if asked their standard deviations.
+
+        Parameters
+        ----------
+        X : array-like, (N, n)
+        return_std : bool
+            Whether to return the delta-method standard deviation too, from the inverse of the
+            table's Fisher matrix.
+        include_noise : bool
+            By default it is that of a new observation, so it includes `noise_std_`. With False it
+            is that of the fitted function.
+        """
+        x, outputs = self._inputs(X), self._scaled[1]
+        f = self._net(x)
+        mean = (f * outputs.spread + outputs.mean).astype(f.dtype)
+        if not return_std:
+            return mean
+        if self._error_bars is None:
+            raise ValueError(
+                "Error bars need the whole table, which partial_fit does not keep. Call fit, with "
+                "warm_start=True to keep the network."
+            )
+        variance = self._error_bars(x) + bool(include_noise) * self._error_bars.noise
+        return mean, (np.sqrt(variance) * outputs.spread).reshape(f.shape).astype(f.dtype)

@@ -1,0 +1,267 @@
+"""The scikit-learn estimators."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
+from sklearn import datasets
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.neural_network import MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler, scale
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import ngd_xp as ngd
+from benchmarks import estimators as benchmark
+from ngd_xp.estimators import NaturalGradientClassifier as Classifier
+from ngd_xp.estimators import NaturalGradientRegressor as Regressor
+from ngd_xp.estimators import _error_bars, _online
+from tests.reference import definition
+
+unsettled = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+
+def table(rows=300, seed=0, noise=0.05):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 3))
+    return x, np.tanh(x[:, 0] - x[:, 1]) + np.tanh(x[:, 2] + 0.5) + noise * rng.normal(size=rows)
+
+
+@unsettled
+@parametrize_with_checks([Regressor(3, max_iter=12), Classifier(3, max_iter=12)])
+def test_the_conventions(estimator, check):
+    check(estimator)
+
+
+@unsettled
+def test_in_a_pipeline_and_a_parallel_search():
+    x, y = table()
+    pipeline = make_pipeline(MinMaxScaler(), Regressor(2, random_state=0))
+    grid = {"naturalgradientregressor__alpha": [1e4, "evidence"]}
+    search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2).fit(x, y)
+    assert search.best_index_ == 1
+    assert search.best_score_ > 0.99
+
+
+def test_the_network_is_on_the_raw_table():
+    x, y = table()
+    frame = pd.DataFrame(x * [1e-3, 1, 1e4] + 7, columns=list("uvw"))
+    targets = np.column_stack([100 * y + 5, -y, np.full(len(y), 3.0)])
+    model = Regressor(3, random_state=0).fit(frame, targets)
+    assert_allclose(model.net_(frame.to_numpy()), model.predict(frame), atol=1e-7)
+    assert_allclose(model.noise_std_, [5, 0.05, 0], rtol=0.15)
+    with pytest.raises(ValueError, match="feature names"):
+        model.predict(frame[list("wvu")])
+    labels = np.array(["low", "mid", "top"])[np.digitize(y, [0, 1])]
+    classifier = Classifier(3, random_state=0).fit(frame, labels)
+    assert_allclose(softmax(classifier.net_(frame.to_numpy()), 1), classifier.predict_proba(frame))
+    assert np.mean(classifier.predict(frame) == labels) > 0.95
+
+
+def test_alpha_is_scikit_learns():
+    x, y = map(scale, table(80))
+    ours = Regressor(1, alpha=3.0, tol=1e-12, random_state=0).fit(x, y)
+    options = {"activation": "tanh", "solver": "lbfgs", "alpha": 3.0, "tol": 1e-9, "max_iter": 999}
+    theirs = MLPRegressor(hidden_layer_sizes=(1,), random_state=0, **options).fit(x, y)
+    assert_allclose(ours.predict(x), theirs.predict(x), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_awkward_columns(dtype):
+    (x, y), tiny = table(600), np.finfo(dtype).tiny ** 0.75
+
+    def awkward(x):
+        columns = [
+            x[:, 0] * tiny,
+            x[:, 1] / tiny,
+            x[:, 2],
+            x[:, 2],
+            0 * x[:, 0],
+            (x[:, 0] + 9) - x[:, 0],
+        ]
+        return np.column_stack(columns).astype(dtype)
+
+    model = Regressor(4, random_state=0).fit(awkward(x[:300]), (y[:300] / tiny).astype(dtype))
+    test = awkward(x[300:])
+    test[:, 4:] += 100  # the constant columns said nothing, so they must not matter
+    mean, std = model.predict(test, return_std=True)
+    assert mean.dtype == std.dtype == model.net_.dtype == dtype
+    assert np.std(mean * tiny - y[300:]) < 0.06
+    assert_allclose(np.median(std) * tiny, 0.05, rtol=0.15)
+
+
+def test_more_columns_than_rows():
+    rng = np.random.default_rng(0)
+    hidden = rng.normal(size=(300, 3))
+    x = hidden @ rng.normal(size=(3, 400)) + rng.normal(size=(300, 400))
+    y = hidden[:, 0] + 0.1 * rng.normal(size=300)
+    model = Regressor(3, random_state=0).fit(x[:40], y[:40])
+    assert model.score(x[40:], y[40:]) > 0.9
+
+
+@pytest.mark.parametrize("matrix", ["auto", "fisher", "gauss-newton"])
+@unsettled
+def test_a_small_noisy_table_is_not_overfitted(matrix):
+    x, y = datasets.load_diabetes(return_X_y=True)
+    scores = [
+        model.fit(x[::2], y[::2]).score(x[1::2], y[1::2])
+        for model in (Regressor(8, matrix=matrix, max_iter=40, random_state=0), LinearRegression())
+    ]
+    assert scores[0] > scores[1] - 0.02
+
+
+@pytest.mark.parametrize("units", [2, pytest.param(16, marks=pytest.mark.slow)])
+def test_intervals_cover_the_truth(units):
+    covered = []
+    for seed in range(40):
+        (x, y), (new, truth) = table(400, seed, 0.1), table(200, 100 + seed, 0)
+        model = Regressor(units, random_state=seed, n_iter_no_change=4).fit(x, y)
+        mean, std = model.predict(new, return_std=True, include_noise=False)
+        observed, wide = table(200, 100 + seed, 0.1)[1], model.predict(new, return_std=True)[1]
+        covered.append([abs(mean - truth) < 1.96 * std, abs(mean - observed) < 1.96 * wide])
+    assert_allclose(np.mean(covered, axis=(0, 2)), 0.95, atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("rows", "largest"), [(200, 2500), (8, 16), (4000, 3)], ids=["primal", "dual", "sample-free"]
+)
+def test_error_bars_follow_their_formula(monkeypatch, rows, largest):
+    monkeypatch.setattr(_error_bars, "_LARGEST", largest)
+    rng, alpha, exact = np.random.default_rng(0), 0.3, largest > 3
+    parts = [rng.normal(size=shape) for shape in ((3, 3), (3, 2), (3,), (2,))]
+    x, new = (
+        rng.normal(size=(count, 3)) @ [[1, 0.5, 0], [0, 0.8, 0], [0, 0, 1]] for count in (rows, 5)
+    )
+    weights = rng.integers(1, 4, rows).astype(float)
+    misses = rng.normal(size=(rows, 2)) * [0.1, 0.5 if exact else 0.1]
+    bars = _error_bars.ErrorBars(
+        ngd.Perceptron(*parts), x, definition.forward(*parts, x) + misses, weights, alpha
+    )
+
+    J, j = definition.jacobian(*parts, x), definition.jacobian(*parts, new)
+    grams = np.einsum("t,tkd,tke->kde", weights, J, J)
+    inverse = np.linalg.inv(grams.sum(0) + alpha * np.eye(20))
+    noise = weights @ misses**2 / (weights.sum() - np.trace(inverse @ grams.sum(0)) / 2)
+    covariance = (
+        inverse @ (np.tensordot(noise, grams, 1) + noise.mean() * alpha * np.eye(20)) @ inverse
+    )
+    assert_allclose(bars.noise, noise, rtol=1e-9 if exact else 1e-3)
+    assert_allclose(
+        bars(new), np.einsum("tkd,de,tke->tk", j, covariance, j), rtol=1e-8 if exact else 0.15
+    )
+
+
+@unsettled
+def test_a_pickled_warm_start_equals_an_unbroken_fit():
+    x, y = table()
+    model = Regressor(3, max_iter=4, warm_start=True, random_state=0).fit(x, y)
+    model = pickle.loads(pickle.dumps(model)).fit(x, y)
+    whole = Regressor(3, max_iter=8, random_state=0).fit(x, y)
+    assert_array_equal(model.predict(x), whole.predict(x))
+    assert model.loss_curve_ == whole.loss_curve_
+    # Other rows have another scaling, through which the function must pass unharmed.
+    some = x[:, 0] > 0
+    assert model.set_params(max_iter=1).fit(x[some], y[some]).score(x[some], y[some]) > 0.98
+
+
+def test_early_stopping_keeps_the_best_network(capsys):
+    x, y = table(100, noise=1.0)
+    model = Regressor(
+        8, alpha=0, early_stopping=True, validation_fraction=0.3, verbose=True, random_state=0
+    )
+    best = int(np.argmax(model.fit(x, y).validation_scores_)) + 1
+    assert len(capsys.readouterr().out.splitlines()) == model.n_iter_ == best + 10
+    predictions = model.predict(x)
+    with pytest.warns(ConvergenceWarning, match=f"max_iter={best}"):
+        assert_array_equal(model.set_params(max_iter=best).fit(x, y).predict(x), predictions)
+
+
+@pytest.mark.parametrize("largest", [1000, 0], ids=["running", "sample-free"])
+def test_partial_fit_learns_a_stream_and_survives_pickling(monkeypatch, largest):
+    monkeypatch.setattr(_online, "_LARGEST_INVERSE", largest)
+    x, y = table(3000)
+    x, y, model = 1e3 * x + 5, 50 * y, Regressor(4, random_state=0)
+    for rows in np.split(np.arange(2500), [1, 3, 100, 1000]):
+        model.partial_fit(x[rows], y[rows])
+    copy = pickle.loads(pickle.dumps(model))
+    ends = [each.partial_fit(x[:500], y[:500]).predict(x) for each in (model, copy)]
+    assert_array_equal(*ends)
+    assert model.score(x[2500:], y[2500:]) > 0.98
+    with pytest.raises(ValueError, match="Error bars need the whole table"):
+        model.predict(x, return_std=True)
+
+
+def test_partial_fit_on_batches_that_lack_classes():
+    x, y = datasets.load_iris(return_X_y=True)
+    model, rng = Classifier(4, random_state=0), np.random.default_rng(0)
+    for species in np.tile([0, 1, 2], 25):
+        rows = rng.choice(np.flatnonzero(y == species), 8)
+        model.partial_fit(x[rows], y[rows], classes=[0, 1, 2])
+    assert model.score(x, y) > 0.9
+    before = model.predict_proba(x)
+    with pytest.raises(ValueError, match=r"labels \[7\]"):
+        model.partial_fit(x[:2], [0, 7])
+    assert_array_equal(model.predict_proba(x), before)
+
+
+def test_a_weight_counts_in_a_batch_of_one_row():
+    x, y = table()
+    model = Regressor(3, random_state=0).fit(x, y)
+    moves = [
+        pickle.loads(pickle.dumps(model)).partial_fit(x[:1], y[:1] + 1, [weight]).predict(x[:1])
+        - model.predict(x[:1])
+        for weight in (0.1, 1.0)
+    ]
+    assert 0 < 3 * moves[0] < moves[1]
+
+
+@unsettled
+@pytest.mark.parametrize("rows", [10_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+def test_memory_is_linear_in_the_rows(rows):
+    peaks = []
+    for count in (rows // 4, rows):
+        x, y = table(count)
+        tracemalloc.start()
+        Regressor(8, matrix="gauss-newton", max_iter=2).fit(x, y).predict(x, return_std=True)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 4.1 * peaks[0]
+
+
+X, Y = table(20)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Classifier().fit(X, np.ones(20)), "one class"),
+        (lambda: Classifier().partial_fit(X, Y > 0), "classes="),
+        (lambda: Classifier().fit(X, np.arange(40).reshape(20, 2) % 3), "MultiOutputClassifier"),
+        (lambda: Regressor().fit(X * np.nan, Y), "X contains NaN"),
+        (lambda: Regressor().fit(X, Y * np.nan), "y contains NaN"),
+        (lambda: Regressor().fit(X, Y, np.zeros(20)), "all zero"),
+        (lambda: Regressor().fit(X, Y, -np.ones(20)), "negative"),
+        (lambda: Regressor(0).fit(X, Y), "hidden_units"),
+        (lambda: Regressor(alpha="auto").fit(X, Y), "alpha"),
+        (lambda: Regressor(matrix="exact").fit(X, Y), "matrix"),
+        (lambda: Regressor(activation="swish").fit(X, Y), "activation"),
+        (lambda: Regressor(early_stopping=True).fit(X[:5], Y[:5]), "validation_fraction"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_the_comparison_runs(monkeypatch):
+    monkeypatch.setattr(benchmark, "ROWS", 100)
+    monkeypatch.setattr(benchmark, "UNITS", 2)
+    _, theirs, ours, reached = benchmark.compare("borehole", seeds=1)
+    assert min(theirs[0, 0], ours[0, 0]) > 0.9
+    assert reached.shape == (1,)
