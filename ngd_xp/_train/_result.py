@@ -1,31 +1,52 @@
 """What `train` returns, and what it needs to go on from there."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array
+from .. import optim
+from .._backend import Array, Backend
 from ..optim._objective import Model, flat
 
 Draws = tuple[type[Any], Any]  # a bit generator's class and state
+
+_ROUNDINGS = 256  # by so many epsilons, two machines or libraries may differ in one result
 
 
 def mark(rng: np.random.Generator) -> Draws:
     return type(rng.bit_generator), rng.bit_generator.state
 
 
-def _describe(net: Model, optimizer: Any) -> str:
-    layout, d = net._layout, flat(net).shape[-1]
-    batch = f" in a batch of shape {layout.batch}" if layout.batch else ""
-    return f"{type(optimizer).__name__} on {d} parameters{batch}, with arrays of {net._backend}"
+class Fit(NamedTuple):
+    """What a run fits, and with what. A state serves only a call that has the same."""
+
+    optimizer: str  # the name of its class
+    built_in: bool
+    parameters: int
+    batch: tuple[int, ...]
+    library: str
+
+    @classmethod
+    def of(cls, net: Model, optimizer: str, built_in: bool) -> "Fit":
+        return cls(optimizer, built_in, flat(net).shape[-1], net._layout.batch, str(net._backend))
+
+    def __str__(self) -> str:
+        name = self.optimizer if self.built_in else f"your own {self.optimizer}"
+        batch = f" in a batch of shape {self.batch}" if self.batch else ""
+        return f"{name} on {self.parameters} parameters{batch}, with arrays of {self.library}"
+
+
+def _describe(net: Model, optimizer: Any) -> Fit:
+    kind = type(optimizer)
+    return Fit.of(net, kind.__name__, getattr(optim, kind.__name__, None) is kind)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class State:
     """Where a run stands. Pass it to `train` as `state`, with its network, to go on."""
 
-    run: str  # what it fits
+    run: Fit
     optimizer: Any
     made: int  # updates
     draws: Draws
@@ -33,6 +54,7 @@ class State:
     recent: tuple[Array, ...]  # the losses that the stopping rule compares
     # On whitened inputs: the raw network that the run began with, and the white one it is at.
     whitened: tuple[Model, Model] | None = None
+    loaded: bool = False  # from a file, so its numbers may have been rounded elsewhere
 
     describe = staticmethod(_describe)
 
@@ -44,11 +66,22 @@ class State:
                 f"{type(state).__name__}."
             )
         if state is not None and state.run != (run := _describe(net, optimizer)):
+            remedy = "Pass the same kind of optimizer and network"
+            if state.run._replace(library=run.library) == run:
+                remedy = "Move the result with ngd.save and ngd.load(path, like=x)"
             raise ValueError(
-                f"state comes from {state.run}, but this call has {run}. Pass the same kind of "
-                "optimizer and network, or leave state out to start the schedule afresh."
+                f"state comes from {state.run}, but this call has {run}. {remedy}, or leave state "
+                "out to start the schedule afresh."
             )
         return state
+
+    def same_loss(self, backend: Backend, loss: Array) -> bool:
+        """Whether `loss`, (B,), is the one that the run stopped at: to rounding, if `loaded`."""
+        xp, last = backend.xp, self.recent[-1]
+        slack = _ROUNDINGS * float(xp.finfo(last.dtype).eps) if self.loaded else 0.0
+        # A small loss is the square of residuals whose rounding has not shrunk with them.
+        size = xp.sqrt(xp.abs(last)) * xp.sqrt(xp.maximum(xp.abs(last), self.first))
+        return backend.all_true([xp.abs(loss - last) <= slack * size])[0]
 
     def generator(self) -> np.random.Generator:
         bits = self.draws[0](0)
