@@ -1,0 +1,156 @@
+"""`save` and `load`: their arguments, the format's version and the manifest."""
+
+import json
+import os
+from typing import Any
+
+import numpy as np
+
+from .._activations import AnyActivation, check_activation
+from .._backend import NUMPY, Backend, backend_of
+from .._network import Perceptron
+from .._reparametrized import Reparametrized
+from .._train import TrainResult
+from . import _archive
+from ._archive import RESTORE, Members
+from ._networks import read_activation, read_network, write_activation, write_network
+from ._records import InconsistentError, Reader, Writer, fields, require
+from ._results import read_result, write_result
+
+_VERSION = 1
+_MARKER = "ngd_xp_format"
+
+
+def _as_path(path: Any) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(
+            f"path must be a string or a pathlib.Path, got {type(path).__name__}. The path is the "
+            "first argument, and an open file does not serve."
+        )
+    return os.fsdecode(path)
+
+
+def _read(members: Members, backend: Backend, activation: AnyActivation | None) -> Any:
+    reader = Reader(members, backend)
+    reader.host(_MARKER)
+    text = reader.host("manifest")
+    require(text.dtype.kind == "U" and not text.ndim, "the manifest is not a string")
+    try:
+        manifest = json.loads(text.item())
+    except ValueError:
+        raise InconsistentError("the manifest is not JSON") from None
+    function, record = fields(manifest, "the manifest", activation=dict, object=dict)
+    read = read_result if record.get("kind") == "result" else read_network
+    with backend.scope():
+        obj = read(reader, record, read_activation(reader, function, activation))
+    require(not reader.unused, f"the manifest does not name the arrays {sorted(reader.unused)}")
+    return obj
+
+
+def save(path: str | os.PathLike[str], obj: Perceptron | Reparametrized | TrainResult) -> None:
+    """Write a network, or a result of `train` with its state, to one ``.npz`` file.
+
+    The file holds no pickle, and every later release opens it. If saving fails, a file that was
+    already at `path` stays as it was.
+
+    Parameters
+    ----------
+    path : str or path
+        It is used as given, with no suffix added.
+    obj : Perceptron, dynamics.Angles or TrainResult
+        On any array library or device.
+
+    Raises
+    ------
+    TypeError
+        If `obj` holds something that only code could rebuild, other than an `Activation`.
+
+    Examples
+    --------
+    >>> import tempfile, ngd_xp as ngd
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ngd.save(f"{folder}/net.npz", ngd.Perceptron([[1.0, 2.0]]))
+    ...     ngd.load(f"{folder}/net.npz").W
+    array([[1., 2.]])
+    """
+    path, net = _as_path(path), obj.net if isinstance(obj, TrainResult) else obj
+    if not isinstance(net, Perceptron | Reparametrized):
+        raise TypeError(
+            f"obj must be a Perceptron, an Angles or a TrainResult of one; got "
+            f"{type(net).__name__}. To keep a run's state, save the whole result."
+        )
+    backend, writer = net._backend, Writer(net._backend)
+    with backend.scope():
+        if isinstance(obj, TrainResult):
+            record = write_result(writer, obj)
+        else:
+            record = write_network(writer, "net", net)
+        activation = (net if isinstance(net, Perceptron) else net.net).activation
+        manifest = {"activation": write_activation(writer, activation), "object": record}
+    members = {_MARKER: np.array(_VERSION), "manifest": np.array(json.dumps(manifest))}
+    members |= writer.members
+    try:  # a file that would not load must not replace one that does
+        _read(members, NUMPY if isinstance(activation, str) else backend, activation)
+    except InconsistentError as error:
+        raise ValueError(
+            f"obj is inconsistent: {error}. Save a result as train returned it, or its .net alone."
+        ) from None
+    _archive.write(path, members)
+
+
+def load(
+    path: str | os.PathLike[str], *, activation: AnyActivation | None = None, like: Any = None
+) -> Any:
+    """Read what `save` wrote. No code in the file is run.
+
+    Parameters
+    ----------
+    path : str or path
+    activation : Activation, optional
+        Needed if the network had one of your own. It is checked against values that were saved.
+    like : array, optional
+        The arrays go to its library and device, and keep their dtypes. By default they are NumPy's,
+        wherever they were saved from.
+
+    Returns
+    -------
+    Perceptron, dynamics.Angles or TrainResult
+
+    Raises
+    ------
+    ValueError
+        If the file is truncated, corrupt, inconsistent, foreign or of a newer format.
+
+    Examples
+    --------
+    >>> import tempfile, ngd_xp as ngd
+    >>> x, z, descent = [[1.0], [2.0]], [0.5, 0.7], ngd.optim.GradientDescent(0.1)
+    >>> result = ngd.train(ngd.Perceptron([[0.0]]), x, z, optimizer=descent, epochs=3)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ngd.save(f"{folder}/run.npz", result)
+    ...     first = ngd.load(f"{folder}/run.npz")
+    >>> ngd.train(first.net, x, z, optimizer=descent, epochs=2, state=first.state).state
+    <state after 5 updates of GradientDescent on 1 parameters, with arrays of numpy>
+    """
+    path, backend = _as_path(path), NUMPY if like is None else backend_of(like)
+    if backend is None:
+        raise TypeError(
+            f"like must be an array of the library and device to load to, such as your x; got "
+            f"{type(like).__name__}."
+        )
+    activation = None if activation is None else check_activation(activation)
+    members = _archive.read(path, _MARKER)
+    version = members[_MARKER]
+    try:
+        require(
+            version.dtype.kind in "iu" and not version.ndim and version >= 1,
+            "its format version is not a positive integer",
+        )
+        if version > _VERSION:
+            raise ValueError(
+                f"path {path!r} has format version {version}, but this release reads only up to "
+                f"{_VERSION}. Upgrade ngd_xp."
+            )
+        return _read(members, backend, activation)
+    except InconsistentError as error:
+        raise ValueError(f"path {path!r} is inconsistent: {error}. {RESTORE}") from None

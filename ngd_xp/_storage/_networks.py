@@ -1,0 +1,132 @@
+"""The records of networks and their activations."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _activations
+from .._activations import BUILTINS, AnyActivation
+from .._backend import Backend
+from .._network import Parts, Perceptron
+from .._reparametrized import Angles
+from ._records import FLOATS, InconsistentError, Reader, Record, Writer, fields, require
+
+_PARTS = ("W", "a", "b", "c")
+_POINTS = np.concat([-np.geomspace(30, 0.01, 24), [0.0], np.geomspace(0.01, 30, 24)])
+_MISMATCH = 1e-6  # of φ, or of its median size; an activation may compute in float32
+
+
+def _sample(activation: AnyActivation, backend: Backend, points: NDArray[Any]) -> NDArray[Any]:
+    with np.errstate(all="ignore"):
+        return backend.read(_activations.value(activation, backend, backend.put(points)))
+
+
+def write_activation(writer: Writer, activation: AnyActivation) -> Record:
+    if isinstance(activation, str):
+        return {"name": activation, "samples": None}
+    samples = np.stack([_POINTS, _sample(activation, writer.backend, _POINTS)])
+    return {"name": None, "samples": writer.add("activation", samples)}
+
+
+def read_activation(reader: Reader, record: Any, given: AnyActivation | None) -> AnyActivation:
+    """The saved activation, or the `given` one if it is the same function."""
+    name, samples = fields(record, "the activation", name=str | None, samples=str | None)
+    if samples is None:
+        require(name in BUILTINS, f"the activation {name!r} is unknown")
+        if given not in (None, name):
+            raise ValueError(
+                f"activation was given, but the file's network has the built-in {name!r}. Leave "
+                "activation out."
+            )
+        return str(name)
+    table = reader.host(samples)
+    require(
+        name is None and table.dtype == np.float64 and table.ndim == 2 and len(table) == 2,
+        "an activation of one's own needs no name, and two rows of samples",
+    )
+    if given is None:
+        raise ValueError(
+            "The file's network has an Activation of your own, and a file holds no code. Pass the "
+            "same one again: ngd.load(path, activation=...)."
+        )
+    points, saved = table
+    sizes = np.abs(saved[np.isfinite(saved)])
+    floor = _MISMATCH * np.median(sizes) if sizes.size else 0.0
+    values = _sample(given, reader.backend, points)
+    same = np.isclose(values, saved, rtol=_MISMATCH, atol=floor, equal_nan=True)
+    if not same.all():
+        at = same.argmin()
+        raise ValueError(
+            f"activation is not the function that was saved: at {points[at]:.3g} it gives "
+            f"{values[at]:.8g}, not {saved[at]:.8g}. Pass the one that the network was built with."
+        )
+    return given
+
+
+def write_network(writer: Writer, name: str, net: Any) -> Record:
+    if type(net) is Angles:
+        return {"kind": "angles", "alpha": writer.add(f"{name}.alpha", net.parameters)}
+    if type(net) is not Perceptron:
+        plain = "Perceptron(net.W, net.a, net.b, net.c, ...)"
+        raise TypeError(
+            f"obj has a network of class {type(net).__name__}, which is defined by code, and a "
+            "file holds none. Save a plain Perceptron instead: "
+            f"{plain if isinstance(net, Perceptron) else 'its .net'}."
+        )
+    parts = {part: writer.add(f"{name}.{part}", getattr(net, part)) for part in _PARTS}
+    return {"kind": "perceptron", **parts, "frozen": list(net.frozen)}
+
+
+def read_network(reader: Reader, record: Record, activation: AnyActivation) -> Any:
+    if record.get("kind") == "angles":
+        _, alpha = fields(record, "a network", kind=str, alpha=str)
+        build: Any = Angles
+        names, options = {"alpha": alpha}, {}
+    else:
+        kinds = {"kind": str, "W": str} | dict.fromkeys("abc", str | None)
+        kind, *parts, frozen = fields(record, "a network", **kinds, frozen=list)
+        require(kind == "perceptron", f"the kind of network {kind!r} is unknown")
+        names = {part: name for part, name in zip(_PARTS, parts, strict=True) if name is not None}
+        require(all(part in list(names) for part in frozen), "a frozen part is missing")
+        build, options = Perceptron, {"frozen": frozen}
+    arrays = {part: reader.host(name) for part, name in names.items()}
+    dtypes = {array.dtype.name for array in arrays.values()}
+    require(
+        len(dtypes) == 1 and dtypes <= set(FLOATS),
+        f"a network's parts must be all float32 or all float64, but are {sorted(dtypes)}",
+    )
+    moved = {part: reader.put(array) for part, array in arrays.items()}
+    try:
+        return build(**moved, activation=activation, **options)
+    except ValueError as error:
+        raise InconsistentError(str(error).split(". ")[0].rstrip(".")) from None
+
+
+def write_whitened(writer: Writer, start: Perceptron, white: Perceptron) -> Record:
+    """Whitening may rescale parts that were never given, so `white` keeps all four."""
+    return {
+        "start": write_network(writer, "state.start", start),
+        **{x: writer.add(f"state.white.{x}", getattr(white._parts, x)) for x in _PARTS},
+    }
+
+
+def read_whitened(reader: Reader, record: Any, net: Any) -> tuple[Perceptron, Perceptron]:
+    first, *names = fields(record, "whitened", start=dict, **dict.fromkeys(_PARTS, str))
+    require(isinstance(net, Perceptron), "only a Perceptron is trained on whitened inputs")
+    start, layout = read_network(reader, first, net.activation), net._layout
+    require(
+        isinstance(start, Perceptron) and (start._layout, start.dtype) == (layout, net.dtype),
+        "the run's starting network is not of the same shape and dtype as its last",
+    )
+    inputs = np.shape(reader.unused.get(names[0], 0))[-1:] or (layout.n,)
+    shapes, dtypes = layout.with_inputs(*inputs).shapes, (dtype_name(net),)
+    parts = {
+        part: reader.array(name, (layout.count, *shapes[part]), dtypes)
+        for part, name in zip(_PARTS, names, strict=True)
+    }
+    return start, start._with_parts(Parts(**parts), net.dtype)
+
+
+def dtype_name(net: Any) -> str:
+    return "float32" if net.dtype == net._backend.xp.float32 else "float64"

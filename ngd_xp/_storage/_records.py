@@ -1,0 +1,92 @@
+"""The manifest's records and the arrays that they name: collected to save, and checked to load."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._backend import NUMPY, Array, Backend, backend_of
+from ._archive import Members
+
+Record = dict[str, Any]
+Shape = tuple[int, ...]
+
+FLOATS = ("float32", "float64")
+
+
+class InconsistentError(Exception):
+    """The contents contradict the format or each other. The message is a clause that says how."""
+
+
+def require(holds: Any, complaint: str) -> None:
+    if not holds:
+        raise InconsistentError(complaint)
+
+
+def fields(record: Any, what: str, **kinds: Any) -> list[Any]:
+    """The values of a record that has exactly these keys, of these types."""
+    require(
+        isinstance(record, dict) and record.keys() == kinds.keys(),
+        f"{what} must have exactly the keys {', '.join(kinds)}",
+    )
+    for key, kind in kinds.items():
+        value = record[key]
+        valid = type(value) is int and value >= 0 if kind is int else isinstance(value, kind)
+        require(valid, f"{what} cannot have {value!r:.60} as its {key}")
+    return [record[key] for key in kinds]
+
+
+def check_array(what: str, array: Any, shape: Shape, dtypes: tuple[str, ...]) -> None:
+    got = f"{getattr(array, 'dtype', type(array).__name__)} of shape {getattr(array, 'shape', ())}"
+    require(
+        isinstance(array, np.ndarray) and array.shape == shape and array.dtype.name in dtypes,
+        f"{what} must be {' or '.join(dtypes)} of shape {shape}, but is {got}",
+    )
+
+
+class Writer:
+    """Gathers host copies of arrays, for a network on `backend`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.members: Members = {}
+
+    def add(self, name: str, array: Array) -> str | None:
+        """The name that the manifest knows the array by, or None for None."""
+        if array is None:
+            return None
+        backend = backend_of(array) or NUMPY
+        with backend.scope():
+            host = backend.read(backend.values(backend.gather(array)))
+        self.members[name] = host.astype(host.dtype.newbyteorder("="), copy=False)
+        return name
+
+
+class Reader:
+    """Hands out each array once, on the host or on `backend`."""
+
+    def __init__(self, members: Members, backend: Backend) -> None:
+        self.backend, self.unused = backend, dict(members)
+
+    def host(self, name: Any) -> NDArray[Any]:
+        require(isinstance(name, str) and name in self.unused, f"the array {name!r} is missing")
+        return self.unused.pop(name)
+
+    def checked(self, name: Any, shape: Shape, dtypes: tuple[str, ...] = FLOATS) -> NDArray[Any]:
+        array = self.host(name)
+        check_array(name, array, shape, dtypes)
+        return array
+
+    def put(self, array: NDArray[Any]) -> Array:
+        if self.backend is NUMPY:
+            return array
+        dtype = getattr(self.backend.xp, array.dtype.name, None)
+        if dtype is None:
+            raise TypeError(
+                f"like is an array of {self.backend}, which lacks the file's dtype {array.dtype}. "
+                "Load it without like."
+            )
+        return self.backend.put(array, dtype)
+
+    def array(self, name: Any, shape: Shape, dtypes: tuple[str, ...] = FLOATS) -> Array:
+        return self.put(self.checked(name, shape, dtypes))

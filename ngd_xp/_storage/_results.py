@@ -1,0 +1,142 @@
+"""The records of a `TrainResult` and of the state in it."""
+
+from typing import Any
+
+import numpy as np
+
+from .._activations import AnyActivation
+from .._backend import NUMPY, Array
+from .._train import TrainResult
+from .._train._result import Draws, Fit, State
+from ._networks import dtype_name, read_network, read_whitened, write_network, write_whitened
+from ._optimizers import check_built_in, read_value, write_value
+from ._records import InconsistentError, Reader, Record, Writer, fields, require
+
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _listed(each) for key, each in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _write_draws(draws: Draws) -> Any:
+    kind, state = draws
+    if not any(kind is getattr(np.random, name) for name in _BIT_GENERATORS):
+        raise TypeError(
+            f"obj cannot be saved: its rng runs on {kind.__name__}, which is not one of NumPy's "
+            f"{', '.join(_BIT_GENERATORS)}. Train with one of those, or save "
+            "dataclasses.replace(result, state=None)."
+        )
+    return _listed(state)
+
+
+def _read_draws(record: Record) -> Draws:
+    name = record.get("bit_generator")
+    require(name in _BIT_GENERATORS, f"the bit generator {name!r} is unknown")
+    bits, complaint = getattr(np.random, str(name))(0), f"the state of {name} is not valid"
+    try:
+        bits.state = record
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        raise InconsistentError(complaint) from None
+    state = bits.state
+    # NumPy indexes its buffers by these two without checking them.
+    within = 0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4
+    require(within and record == _listed(state), complaint)
+    return type(bits), state
+
+
+def _write_state(writer: Writer, state: Any) -> Record:
+    if not isinstance(state, State):
+        raise TypeError(
+            f"obj.state must be the state that train returned, or None; got {type(state).__name__}."
+        )
+    return {
+        "optimizer": state.run.optimizer,
+        "built_in": state.run.built_in,
+        "parameters": state.run.parameters,
+        "optimizer_state": write_value(writer, "state.optimizer", state.optimizer),
+        "updates": int(state.made),
+        "rng": _write_draws(state.draws),
+        "first_loss": writer.add("state.first_loss", state.first),
+        "recent_losses": [
+            writer.add(f"state.recent_losses.{i}", loss) for i, loss in enumerate(state.recent)
+        ],
+        "whitened": state.whitened and write_whitened(writer, *state.whitened),
+    }
+
+
+def _read_state(reader: Reader, record: Record, net: Any) -> State:
+    name, built_in, parameters, inner, made, rng, first, recent, whitened = fields(
+        record,
+        "the state",
+        optimizer=str,
+        built_in=bool,
+        parameters=int,
+        optimizer_state=object,
+        updates=int,
+        rng=dict,
+        first_loss=str,
+        recent_losses=list,
+        whitened=dict | None,
+    )
+    fit, count = Fit.of(net, name, built_in), net._layout.count
+    require(
+        parameters == fit.parameters,
+        f"the state is for {parameters} parameters, but the network has {fit.parameters}",
+    )
+    require(recent, "the state has no recent loss")
+    if built_in:
+        check_built_in(reader, inner, fit, count, made)
+    return State(
+        run=fit,
+        optimizer=read_value(reader, inner),
+        made=made,
+        draws=_read_draws(rng),
+        first=reader.array(first, (count,)),
+        recent=tuple(reader.array(loss, (count,)) for loss in recent),
+        whitened=None if whitened is None else read_whitened(reader, whitened, net),
+        loaded=True,
+    )
+
+
+def write_result(writer: Writer, result: TrainResult) -> Record:
+    return {
+        "kind": "result",
+        "net": write_network(writer, "net", result.net),
+        "loss": writer.add("loss", result.loss),
+        "converged": writer.add("converged", result.converged),
+        "reason": result.reason,
+        "rank": writer.add("rank", result.rank),
+        "state": None if result.state is None else _write_state(writer, result.state),
+    }
+
+
+def read_result(reader: Reader, record: Record, activation: AnyActivation) -> TrainResult:
+    _, network, loss, converged, reason, rank, state = fields(
+        record,
+        "the result",
+        kind=str,
+        net=dict,
+        loss=str,
+        converged=str,
+        reason=str,
+        rank=str | None,
+        state=dict | None,
+    )
+    net = read_network(reader, network, activation)
+    batch, rows = net._layout.batch, np.shape(reader.unused.get(loss, 0))[:1] or (1,)
+
+    def per_network(name: str, dtype: str) -> Array:
+        array = reader.array(name, batch, (dtype,))
+        return array[()] if reader.backend is NUMPY else array
+
+    return TrainResult(
+        net=net,
+        loss=reader.array(loss, (max(*rows, 1), *batch), (dtype_name(net),)),
+        converged=per_network(converged, "bool"),
+        reason=reason,
+        rank=None if rank is None else per_network(rank, "int64"),
+        state=None if state is None else _read_state(reader, state, net),
+    )
