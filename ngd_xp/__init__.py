@@ -2,15 +2,18 @@
 
 from . import dynamics, optim, paper, preprocessing
 from ._activations import Activation
+from ._assessment import Assessment, assess
 from ._errors import ConvergenceError, DivergenceError, IllConditionedWarning, SingularFisherError
 from ._fisher import Fisher, FisherInverse, cramer_rao_bound, fisher
 from ._network import Perceptron
+from ._storage import load, save
 from ._train import TrainResult, train
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Activation",
+    "Assessment",
     "ConvergenceError",
     "DivergenceError",
     "Fisher",
@@ -19,11 +22,14 @@ __all__ = [
     "Perceptron",
     "SingularFisherError",
     "TrainResult",
+    "assess",
     "cramer_rao_bound",
     "dynamics",
     "fisher",
+    "load",
     "optim",
     "paper",
     "preprocessing",
+    "save",
     "train",
 ]

@@ -1,0 +1,266 @@
+"""Information criteria for a fitted network, and the units that make them unreliable."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _activations
+from ._backend import Array, Backend, on_device, rules
+from ._network import Data, Parts, Perceptron, check_loss, check_network
+from ._network._data import forward
+from ._network._losses import terms
+from .dynamics._symmetry import symmetry_of
+
+_LIKELIHOODS = ("squared", "logistic", "softmax")
+_DEAD = 1e-3  # a standard deviation that counts as none, as a share of its yardstick
+_ALIKE = 1e-2  # the distance between two units' standardised outputs
+_ROUNDINGS = 16  # residuals within so many epsilons of the targets make a perfect fit
+_DOUBLE = np.finfo(np.float64)
+
+Pairs = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assessment:
+    """What `assess` returns. It holds only Python numbers, and prints as a table.
+
+    Attributes
+    ----------
+    log_likelihood : float
+        L, summed over the examples, in nats.
+    n_parameters : int
+        k: the trained parameters, less those that a symmetry makes redundant everywhere. For
+        squared error, each output's noise counts as one more.
+    n_samples : float
+        N: the rows, or as many as the weights amount to.
+    aic, mdl : float
+        2k − 2L, and k·log N − 2L, which is also called BIC. Lower is better. Divide by 2N for the
+        slides' values per example.
+    dead : tuple of int
+        The units whose output is nearly constant on the data, or that have no effect on f.
+    duplicate, opposite : tuple of (int, int)
+        The pairs of units whose outputs have a correlation near 1, and near −1.
+    reliable : bool
+        False if there are such units, if the fit is perfect, or if the data hold no more numbers
+        than there are parameters.
+    reason : str
+        A sentence on why.
+    """
+
+    log_likelihood: float
+    n_parameters: int
+    n_samples: float
+    aic: float
+    mdl: float
+    dead: tuple[int, ...]
+    duplicate: Pairs
+    opposite: Pairs
+    reliable: bool
+    reason: str
+
+    def __str__(self) -> str:
+        rows = {
+            "log-likelihood": f"{self.log_likelihood:.2f}",
+            "parameters": self.n_parameters,
+            "examples": f"{self.n_samples:.10g}",
+            "AIC": f"{self.aic:.2f}",
+            "MDL": f"{self.mdl:.2f}",
+            "dead": _listed(self.dead),
+            "duplicate": _listed(self.duplicate),
+            "opposite": _listed(self.opposite),
+        }
+        return "\n".join([*(f"{name:<16}{value}" for name, value in rows.items()), self.reason])
+
+
+def _listed(items: tuple[Any, ...], most: int = 8) -> str:
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest if items else "none"
+
+
+class _Rows:
+    """Weighted statistics of the float64 columns of (N, k) arrays."""
+
+    def __init__(self, data: Data) -> None:
+        self.backend, xp = data.backend, data.backend.xp
+        ones = data.backend.zeros((data.rows, 1)) + 1
+        weights = ones if data.weights is None else data.backend.cast(data.weights[0, ...])
+        self.shares = weights / xp.sum(weights)
+        self._heaviest = xp.argmax(weights, axis=0)
+
+    def mean(self, x: Array) -> Array:
+        return self.backend.xp.sum(self.shares * x, axis=0)
+
+    def centred(self, x: Array) -> Array:
+        x = x - self.backend.xp.take(x, self._heaviest, axis=0)  # a constant becomes exactly zero
+        return x - self.mean(x)
+
+    def size(self, x: Array) -> Array:
+        """The root mean square, with no overflow or underflow."""
+        xp = self.backend.xp
+        x = x * xp.sqrt(self.shares)
+        unit = self.backend.at_least(xp.max(xp.abs(x), axis=0), float(_DOUBLE.tiny))
+        return unit * xp.sqrt(xp.sum((x / unit) ** 2, axis=0))
+
+
+def _gaussian(rows: _Rows, f: Array, z: Array, eps: float) -> tuple[float, bool]:
+    """The mean log-likelihood, and whether some output is fitted to rounding."""
+    noise, size = (rows.backend.read(rows.size(x)) for x in (f - z, z))
+    sigma = np.maximum(noise, np.maximum(_DOUBLE.eps * size, _DOUBLE.tiny))
+    logs = np.log(sigma) + (math.log(2 * math.pi) + (noise / sigma) ** 2) / 2
+    return -float(logs.sum()), bool((noise <= _ROUNDINGS * eps * size).any())
+
+
+def _categorical(rows: _Rows, f: Array, z: Array, loss: int) -> tuple[float, bool]:
+    """The mean log-likelihood, and whether some output's classes are separated."""
+    backend, xp = rows.backend, rows.backend.xp
+    if loss == rules.SOFTMAX:
+        right = z == backend.cast(f == xp.max(f, axis=-1, keepdims=True))
+        right = xp.all(right, axis=-1, keepdims=True)
+    else:
+        right = ((z == 1) & (f > 0)) | ((z == 0) & (f < 0))
+    separated = xp.any(xp.all(right | (rows.shares == 0), axis=0))
+    mean = xp.sum(rows.mean(terms(loss, backend, f, z)[0]))
+    return -float(backend.read(mean)), bool(backend.read(separated))
+
+
+def _count_parameters(net: Perceptron, loss: int, scales: bool) -> int:
+    layout, backend = net._layout, net._backend
+    count, trained = layout.d, layout.trained
+    if scales and "W" in trained and "a" in trained:  # a frozen threshold, unless 0, fixes a scale
+        count -= layout.m if "b" in trained else int((backend.read(net._parts.b) == 0).sum())
+    if loss == rules.SOFTMAX:
+        count -= layout.m * ("a" in trained) + ("c" in trained)
+    return count + layout.p * (loss == rules.SQUARED)
+
+
+def _swing(net: Perceptron, backend: Backend) -> Array:
+    """How far the activation moves between −2 and 2."""
+    values = _activations.value(net.activation, backend, backend.put(np.linspace(-2, 2, 41)))
+    return backend.xp.max(values) - backend.xp.min(values)
+
+
+def _pairs(found: NDArray[np.bool_]) -> Pairs:
+    return tuple((i, j) for i, j in np.argwhere(np.triu(found, 1)).tolist())
+
+
+def _inspect_units(
+    net: Perceptron, rows: _Rows, hidden: Array, z: Array, loss: int, scales: bool
+) -> tuple[tuple[int, ...], Pairs, Pairs]:
+    backend, xp = rows.backend, rows.backend.xp
+    a, centred = backend.cast(net._parts.a[0, ...]), rows.centred(hidden)
+    if loss == rules.SOFTMAX:
+        a = a - xp.mean(a, axis=-1, keepdims=True)
+    spread = rows.size(centred)
+    constant = spread <= _DEAD * (rows.size(hidden) if scales else _swing(net, backend))
+    least = rows.size(rows.centred(z)) if loss == rules.SQUARED else xp.ones_like(z[0, :])
+    yardstick = xp.maximum(rows.size(centred @ a), least)
+    idle = xp.all(spread[:, None] * xp.abs(a) <= _DEAD * yardstick, axis=-1)
+    dead = tuple(np.flatnonzero(backend.read(constant | idle)).tolist())
+
+    standard = centred * xp.sqrt(rows.shares) / xp.where(constant, spread + xp.inf, spread)
+    correlation, near = backend.read(standard.mT @ standard), 1 - _ALIKE**2 / 2
+    return dead, _pairs(correlation >= near), _pairs(correlation <= -near)
+
+
+def _check(net: Any, loss: Any) -> int:
+    check_network(net)
+    if net._layout.batch:
+        raise ValueError(
+            f"net must be one network, but is a batch of shape {net._layout.batch}. Assess each "
+            "member alone, as Perceptron(net.W[i], net.a[i], ...)."
+        )
+    if not isinstance(loss, str) or loss not in _LIKELIHOODS:
+        raise ValueError(
+            f"loss must name a likelihood, one of {', '.join(map(repr, _LIKELIHOODS))}; got "
+            f'{loss!r}. For a network trained with "brier", pass "logistic".'
+        )
+    return check_loss(loss, net._layout.p)
+
+
+@on_device
+def assess(
+    net: Perceptron, x: Any, z: Any, *, loss: str = "squared", sample_weight: Any = None
+) -> Assessment:
+    """AIC and MDL of a fitted network, and the units that make them unreliable.
+
+    Both criteria assume a maximum of the likelihood with a regular Fisher matrix. A dead unit, or
+    two with the same or opposite outputs, makes it singular. This takes O(Nm(n + m + p)) time and
+    O(N(n + m + p) + m²) memory, in float64.
+
+    Parameters
+    ----------
+    net : Perceptron
+        One network, not a batch.
+    x, z : array
+        The data that it was fitted to, as for `train`.
+    loss : {"squared", "logistic", "softmax"}
+        The likelihood: Gaussian with each output's maximum-likelihood noise, Bernoulli for each
+        output, or categorical.
+    sample_weight : array, (N,), optional
+        Whole numbers count as repeats of a row. Weights too small for that count as Kish's
+        effective number of rows, (Σw)²/Σw².
+
+    Returns
+    -------
+    Assessment
+
+    Examples
+    --------
+    >>> import numpy as np, ngd_xp as ngd
+    >>> rng = np.random.default_rng(0)
+    >>> net = ngd.Perceptron([[1.0, -1.0, 0.0], [0.5, -0.5, 2.0]], a=[2.0, 1.0, 1.0])
+    >>> x = rng.normal(size=(200, 2))
+    >>> report = ngd.assess(net, x, net(x) + rng.normal(size=200))
+    >>> report.n_parameters, report.opposite, report.reliable
+    (10, ((0, 1),), False)
+    """
+    kind = _check(net, loss)
+    backend, xp, layout = net._backend, net._backend.xp, net._layout
+    data = Data.checked(x, z, layout, backend, net.dtype, kind)
+    if sample_weight is not None:
+        data = data.weighted(
+            sample_weight, tuple(x.shape if hasattr(x, "shape") else np.shape(x))[:-1]
+        )
+    mass = float(data.rows if data.weighed is None else backend.read(data.mass)[0])
+    rows, z = _Rows(data), backend.cast(backend.gather(data.z))[0, ...]
+    parts = Parts(*(backend.cast(backend.gather(part)) for part in net._parts))
+    scales = symmetry_of(net.activation, backend).scales
+
+    with np.errstate(all="ignore"):
+        _, hidden, f = forward(parts, net.activation, backend, backend.cast(data.x), None)
+        hidden, f = hidden[0, ...], f[0, ...]
+        if kind == rules.SQUARED:
+            mean, perfect = _gaussian(rows, f, z, float(xp.finfo(net.dtype).eps))
+        else:
+            mean, perfect = _categorical(rows, f, z, kind)
+        if not math.isfinite(total := mass * mean):
+            raise ValueError(
+                "The log-likelihood of net on x is not finite in float64. Rescale x, z, "
+                "sample_weight or the network's parameters."
+            )
+        dead, duplicate, opposite = _inspect_units(net, rows, hidden, z, kind, scales)
+
+    k = _count_parameters(net, kind, scales)
+    faults = {
+        "some units are dead": dead,
+        "some units are duplicates": duplicate,
+        "some units are opposites": opposite,
+        "the fit is perfect": perfect,
+        "the data are too few for the parameters": mass * (layout.p - (kind == rules.SOFTMAX)) <= k,
+    }
+    found = "; ".join(fault for fault, present in faults.items() if present)
+    return Assessment(
+        log_likelihood=total,
+        n_parameters=k,
+        n_samples=mass,
+        aic=2 * k - 2 * total,
+        mdl=k * math.log(mass) - 2 * total,
+        dead=dead,
+        duplicate=duplicate,
+        opposite=opposite,
+        reliable=not found,
+        reason=f"AIC and MDL are unreliable: {found}." if found else "No fault was found.",
+    )
