@@ -42,7 +42,7 @@ def test_the_conventions(estimator, check):
 @unsettled
 def test_in_a_pipeline_and_a_parallel_search():
     x, y = table()
-    pipeline = make_pipeline(MinMaxScaler(), Regressor(2, random_state=0))
+    pipeline = make_pipeline(MinMaxScaler(), Regressor(5, random_state=0))
     grid = {"naturalgradientregressor__alpha": [1e4, "evidence"]}
     search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2).fit(x, y)
     assert search.best_index_ == 1
@@ -116,7 +116,7 @@ def test_a_small_noisy_table_is_not_overfitted(matrix):
     assert scores[0] > scores[1] - 0.02
 
 
-@pytest.mark.parametrize("units", [2, pytest.param(16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("units", [5, pytest.param(16, marks=pytest.mark.slow)])
 def test_intervals_cover_the_truth(units):
     covered = []
     for seed in range(40):

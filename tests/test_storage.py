@@ -145,7 +145,6 @@ def test_a_run_moves_between_libraries(arrays, again, name):
             run(back.net, state=moved.state)
 
 
-@pytest.mark.xfail(strict=True, reason="train does not yet compare losses with State.same_loss")
 @pytest.mark.parametrize("elsewhere", ["rounding", "axes"])
 def test_the_default_optimizer_keeps_its_state_on_another_machine(again, elsewhere):
     loaded, whole = again(fit("damped", start(), epochs=3)), fit("damped", start(), epochs=6)

@@ -20,7 +20,13 @@ STATES: dict[str, tuple[type[Any], dict[str, str]]] = {
     "adaptive": (AdaptiveState, {"updates": "made", "inverse": "inverse", "cursor": "cursor"}),
     "damped": (
         DampedState,
-        {"damping": "damping", "growth": "growth", "decay": "decay", "doubts": "doubts"},
+        {
+            "damping": "damping",
+            "growth": "growth",
+            "decay": "decay",
+            "doubts": "doubts",
+            "rises": "rises",
+        },
     ),
 }
 _KINDS = {
@@ -114,7 +120,9 @@ def check_built_in(reader: Reader, record: Any, fit: Fit, count: int, made: int)
         return peek.checked(name, shape, dtypes)
 
     if kind == "damped":
-        for value in fields(body, what, damping=dict, growth=dict, decay=dict, doubts=dict):
+        for value in fields(
+            body, what, damping=dict, growth=dict, decay=dict, doubts=dict, rises=dict
+        ):
             require(not (array(value, count) < 0).any(), f"{what} has a negative number")
         return
     if kind == "natural":

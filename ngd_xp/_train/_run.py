@@ -111,7 +111,7 @@ class Run:
         online = plan.batch_size is not None and plan.batch_size < examples.rows
         self._worse = _WORSE_ONLINE if online else _WORSE
         self._losses.append(learner.measure(examples, slopes=not online))
-        if resumed and self._backend.all_true([resumed.recent[-1] == self._losses[0]])[0]:
+        if resumed and resumed.same_loss(self._backend, self._losses[0]):
             self._earlier = resumed.recent[:-1]
             self._judge()
         elif resumed:  # the data or the network are new, so what was known of the loss is void

@@ -173,4 +173,9 @@ def _white_place(
                 same = [loss == state.recent[-1], *(mine == given for mine, given in pairs)]
                 if all(net._backend.all_true(same)):
                     return white, reached
-    return Whitened.of(net, data, decays), None
+    white = Whitened.of(net, data, decays)
+    if state and state.whitened and state.loaded:  # another machine's whitening rounds differently
+        loss = Table(white.data).evaluate(white.net, slopes=False).loss
+        if state.same_loss(net._backend, loss):
+            return white, white.net
+    return white, None

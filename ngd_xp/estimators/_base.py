@@ -17,7 +17,7 @@ from .._activations import Activation, check_activation
 from .._backend import NUMPY
 from .._checks import as_count, as_number
 from .._network import Data, Perceptron
-from .._train import train
+from .._train import TrainResult, train
 from ..optim import DampedNaturalGradient
 from ._monitor import Monitor
 from ._online import one_pass
@@ -34,6 +34,16 @@ class Table(NamedTuple):
     x: Floats
     z: Floats  # (N, p), or (N,) for a network whose output has no axis
     weights: Floats  # positive, or None
+
+    @property
+    def mass(self) -> float:
+        """How many rows it counts as."""
+        data = Data(NUMPY, self.x[None], None)
+        return (
+            len(self.x)
+            if self.weights is None
+            else float(data.weighted(self.weights, (len(self.x),)).mass[0])
+        )
 
     def __call__(self, rows: Any) -> "Table":
         return Table(*(None if part is None else part[rows] for part in self))
@@ -148,10 +158,10 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
         dtype = table.x.dtype
         return Table(scaled[0](table.x, dtype), scaled[1](table.z, dtype), table.weights)
 
-    def _adopt(self, net: Perceptron, scaled: tuple[Scaling, Scaling], losses: Floats) -> None:
+    def _adopt(self, net: Perceptron, scaled: tuple[Scaling, Scaling], losses: list[float]) -> None:
         self.net_ = to_raw(net, *scaled, net.dtype)
         self._net, self._scaled = net, scaled
-        self.loss_curve_: list[float] = [*self.loss_curve_, *losses.tolist()]
+        self.loss_curve_: list[float] = [*self.loss_curve_, *losses]
         self.loss_, self.n_iter_ = self.loss_curve_[-1], len(losses)
 
     def _split(self, table: Table, rng: np.random.Generator) -> tuple[Table, Table]:
@@ -194,7 +204,8 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             table, score = self._standardised(table, scaled), None
             if held is not None:
                 score = functools.partial(self._validate, self._standardised(held, scaled))
-            monitor = Monitor(self.tol, self.n_iter_no_change, self.verbose, score)
+            penalty = functools.partial(_penalty, optimizer, table.mass)
+            monitor = Monitor(self.tol, self.n_iter_no_change, self.verbose, penalty, score)
             result = train(
                 net,
                 table.x,
@@ -209,7 +220,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
                 progress=False,
             )
             best = monitor.best or result
-            self._adopt(best.net, scaled, result.loss[1:])
+            self._adopt(best.net, scaled, monitor.losses)
             self._state, self._online = best.state, None
             self._seen = _totals(table)
             self.alpha_ = float(optimizer._decay(best.state.optimizer)[0])
@@ -247,7 +258,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             )
             ridge = self.alpha_ / max(rows, weight)
             result = one_pass(net, batch, self._loss, ridge, self._online, rng)
-            self._adopt(result.net, scaled, result.loss[1:])
+            self._adopt(result.net, scaled, result.loss[1:].tolist())
             self._state, self._online = None, result.state
             self._finish(None)
         if self.verbose:
@@ -259,6 +270,11 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
         check_is_fitted(self)
         X = validate_data(self, X, dtype=FLOATS, reset=False)
         return self._scaled[0](X, np.result_type(X.dtype, self._net.dtype))
+
+
+def _penalty(optimizer: DampedNaturalGradient, mass: float, result: TrainResult) -> float:
+    energy = np.sum(result.net.W**2) + np.sum(result.net.a**2)
+    return float(optimizer._decay(result.state.optimizer)[0] * energy / (2 * mass))
 
 
 def _totals(table: Table) -> Floats:

@@ -16,7 +16,9 @@ class Monitor:
     tol: float
     patience: int
     verbose: bool
+    penalty: Callable[[TrainResult], float]
     score: Callable[[Perceptron], float] | None
+    losses: list[float] = field(default_factory=list)  # with the penalty
     scores: list[float] = field(default_factory=list)
     best: TrainResult | None = None
     idle: int = 0
@@ -26,9 +28,10 @@ class Monitor:
         return self.idle >= self.patience
 
     def __call__(self, result: TrainResult) -> bool:
-        line = f"Iteration {len(result.loss) - 1}, loss = {result.loss[-1]:.8f}"
+        self.losses.append(loss := float(result.loss[-1]) + self.penalty(result))
+        line = f"Iteration {len(self.losses)}, loss = {loss:.8f}"
         # A rise counts as a move too: the loss rises while the evidence rule raises the penalty.
-        moved = abs(result.loss[-1] - result.loss[-2]) >= self.tol
+        moved = len(self.losses) == 1 or abs(loss - self.losses[-2]) >= self.tol
         if self.score is not None:
             record, score = max(self.scores, default=-np.inf), self.score(result.net)
             self.best = result if score > record else self.best

@@ -7,8 +7,6 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_array, validate_data
 
-from .._backend import NUMPY
-from .._network import Data
 from ._base import FLOATS, Base, Table
 from ._error_bars import ErrorBars
 from ._scaling import Floats
@@ -53,7 +51,8 @@ class NaturalGradientRegressor(RegressorMixin, Base):  # type: ignore[misc]
     noise_std_ : float or array, (p,)
         The estimated noise in the targets; None after `partial_fit`.
     loss_, loss_curve_, n_iter_
-        The last and every loss, without the penalty, and the iterations of the last call.
+        The last and every loss, with the penalty but for `partial_fit`,
+        and the iterations of the last call.
     validation_scores_, best_validation_score_
         With early stopping; otherwise None.
     n_features_in_, feature_names_in_
@@ -85,9 +84,7 @@ class NaturalGradientRegressor(RegressorMixin, Base):  # type: ignore[misc]
         self._error_bars = self.noise_std_ = None
         if table is not None:
             x, z, weights = table
-            if weights is not None:
-                mass = Data(NUMPY, x[None], None).weighted(weights, weights.shape).mass
-                weights = weights * (mass[0] / weights.sum())
+            weights = None if weights is None else weights * (table.mass / weights.sum())
             self._error_bars = ErrorBars(self._net, x, z, weights, self.alpha_)
             noise = np.sqrt(self._error_bars.noise) * self._scaled[1].spread
             self.noise_std_ = noise if z.ndim > 1 else float(noise[0])

@@ -19,21 +19,23 @@ _FIRST_DECAY, _LEAST_DECAY, _MOST_DECAY = 0.1, 1e-12, 1e6
 # 1, 2, 3 and 5, the last did best on those tried. The limit on α/σ² keeps a weak signal alive.
 _CAUTION, _MOST_PRECISION = 5.0, 20.0
 _DECAY_RISE, _DECAY_FALL = 1.5, 4.0  # the most that the evidence rule moves it in a step
+_RISES = 25  # after so many it only falls, or the fit and α could circle each other for ever
 
 
 class DampedState(NamedTuple):
-    """The first four are (B,). The rest follow from the network."""
+    """The first five are (B,). The rest follow from the network."""
 
     damping: Array
     growth: Array  # what the next refusal multiplies the damping by
     decay: Array  # α, by the evidence rule
-    doubts: Array
+    doubts: Array  # steps that were badly predicted
+    rises: Array  # steps that raised α
     net: Model = None
     answer: Any = None
     newton: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DampedState, self[:4]
+        return DampedState, self[:5]
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class DampedNaturalGradient:
     def init(self, net: Model) -> Any:
         """The first damping, for each network."""
         zeros = net._backend.zeros((net._layout.count,))
-        return DampedState(zeros + self.damping, zeros + 2, zeros + _FIRST_DECAY, zeros)
+        return DampedState(zeros + self.damping, zeros + 2, zeros + _FIRST_DECAY, zeros, zeros)
 
     def _decay(self, state: DampedState) -> Array:
         """α, (B,)."""
@@ -148,7 +150,7 @@ class DampedNaturalGradient:
         if state.net is not net:
             state = state._replace(net=net, answer=objective.evaluate(net), newton=None)
         state = state._replace(newton=state.newton or Newton(net, objective, state.answer))
-        damping, growth, decay, doubts, _, answer, newton = state
+        damping, growth, decay, doubts, rises, _, answer, newton = state
         theta, ridge, gradient = flat(net), self._ridge(objective, state), answer.gradient
         if ridge is not None or self.matrix != "fisher":
             gradient = backend.cast(gradient) + (
@@ -187,11 +189,12 @@ class DampedNaturalGradient:
             )
             if determined is not None:
                 assert isinstance(objective, Table)
-                decay = xp.where(
-                    kept, _by_evidence(net, objective, answer, determined, decay), decay
-                )
+                wanted = _by_evidence(net, objective, answer, determined, decay)
+                moves = kept & ((wanted < decay) | (rises < _RISES))
+                rises = rises + backend.cast(moves & (wanted > decay))
+                decay = xp.where(moves, wanted, decay)
         objective.remember(net, answer)
-        return net, DampedState(damping, growth, decay, doubts, net, answer, newton)
+        return net, DampedState(damping, growth, decay, doubts, rises, net, answer, newton)
 
 
 def _choose(xp: Any, which: Array, first: Array, second: Array) -> Array:

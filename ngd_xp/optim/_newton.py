@@ -16,12 +16,13 @@ from ._objective import Model, Objective, Table
 _LEAST_CURVATURE = 1e-30
 # The data's matrix is formed if that takes few flops, or no more than an iteration would.
 _FEW_FLOPS, _SMALL = 4e9, 1000
+_TRACE = 1e-3
 _CG_TOL, _CG_STEPS, _PROBES = 0.05, 40, 2
 
 
 class Step(NamedTuple):
     change: Array  # (B, d), to be subtracted
-    # (B,), if asked for: how many parameters the data determine, Tr H(H + ridge + λI)⁻¹
+    # (B,), if asked for: how many parameters the data determine, about Tr H(H + ridge)⁻¹
     determined: Array = None
 
 
@@ -84,15 +85,19 @@ class Newton:
         backend, xp, layout = self._backend, self._backend.xp, self._net._layout
         ridge = 0 * gradient if ridge is None else ridge
         d, diagonal = layout.d, ridge + damping[:, None]
-        flops = (self._objective.rows * layout.p + d) * d * d
+        flops = (self._objective.rows * layout.p + 3 * d) * d * d
         if (flops <= _FEW_FLOPS or layout.p * d <= _SMALL) and fits((layout.count, d, d)):
             H = self._dense + ridge[:, None, :] * backend.eye(d)
             factor = Factor.of(backend, H, xp.linalg.diagonal(H), damping, 1)
             change = factor.solve(gradient[:, None, :])[:, 0, :]
             if not count:
                 return Step(change)
-            variances = backend.vecdot(factor.root, factor.root)
-            return Step(change, d - backend.vecdot(variances, diagonal))
+            # λ belongs to the search, and not to the model. A trace of it keeps the factor sound.
+            trace = _TRACE * damping
+            root = Factor.of(backend, H, xp.linalg.diagonal(H), trace, 1).root
+            return Step(
+                change, d - backend.vecdot(backend.vecdot(root, root), ridge + trace[:, None])
+            )
 
         precondition, sizes = self._sample_free(damping, ridge, _CG_STEPS * (1 + _PROBES * count))
         iteration = ConjugateGradients(
