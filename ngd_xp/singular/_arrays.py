@@ -1,0 +1,81 @@
+"""NumPy arrays on their way in and out. Inside, a batch is one flat leading axis of length B."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backend import NUMPY, Array, backend_of, sharded
+from .._checks import as_floats
+from .._network import Layout
+
+Shape = tuple[int, ...]
+
+EPS = float(np.finfo(np.float64).eps)
+LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+
+
+def as_array(name: str, value: Any) -> Array:
+    """`value` as a finite float64 array, which may share its memory."""
+    if sharded(value) or backend_of(value) not in (None, NUMPY):
+        raise TypeError(
+            f"{name} must be a NumPy array or a list, as ngd_xp.singular runs on NumPy alone; got "
+            f"{type(value).__module__}.{type(value).__name__}. Convert it first."
+        )
+    return np.asarray(as_floats(name, value, NUMPY, np.float64), dtype=np.float64)
+
+
+def as_vectors(name: str, value: Any, names: Sequence[str]) -> tuple[Array, Shape]:
+    """Parameters (..., dim) as (B, dim), and the shape of their batch."""
+    array, dim = as_array(name, value), len(names)
+    if array.shape[-1:] != (dim,):
+        listed = ", ".join(names[:8]) + (", ..." if dim > 8 else "")
+        raise ValueError(f"{name} must have shape (..., {dim}), for ({listed}); got {array.shape}.")
+    return array.reshape(-1, dim), array.shape[:-1]
+
+
+def as_examples(value: Any, event: Shape, batch: Shape, name: str = "data") -> tuple[Array, Shape]:
+    """Examples as (1, N, *event) if shared or (B, N, *event), and their rows: (N,) or ()."""
+    data = as_array(name, value)
+    lead = data.shape[: max(data.ndim - len(event), 0)]
+    if data.shape[len(lead) :] != event or lead[:-1] not in ((), batch):
+        shapes = [", ".join(map(str, (*axes, "N", *event))) for axes in {(): 0, batch: 0}]
+        raise ValueError(
+            f"{name} must have shape ({') or ('.join(shapes)}), as the model's event_shape is "
+            f"{event}; got {data.shape}. Batch axes never broadcast."
+        )
+    return data.reshape(math.prod(lead[:-1]), math.prod(lead[-1:]), *event), lead[-1:]
+
+
+def layout_of(batch: Shape) -> Layout:
+    """A layout that serves for its batch alone."""
+    return Layout(batch, 1, 1, (), ("W",))
+
+
+def export(what: str, x: Array, *lead: int, axes: int = 1) -> Array:
+    """Put `lead` in place of the first `axes` axes of a result, which must be finite."""
+    if not np.isfinite(x).all():
+        raise ValueError(f"{what} is not finite in float64. Use less extreme parameters or data.")
+    return x.reshape((*lead, *x.shape[axes:]))[()]
+
+
+def each(what: str, function: Callable[..., Any], shape: Shape, *arrays: Array) -> Array:
+    """Apply a function of one member to a batch, (B, *shape). An array of length 1 is shared."""
+    results = np.empty((len(arrays[0]), *shape))
+    for i in range(len(results)):
+        result = function(*(NUMPY.protect(x[i if len(x) > 1 else 0]) for x in arrays))
+        if np.shape(result) != shape:
+            raise TypeError(f"{what} must return shape {shape} here; got {np.shape(result)}.")
+        results[i] = result
+    return results
+
+
+def log_sum_exp(x: Array, axis: int) -> Array:
+    top = x.max(axis=axis, keepdims=True)
+    return np.log(np.exp(x - top).sum(axis=axis)) + top.squeeze(axis)
+
+
+def gap(first: Array, second: Array, log_ratio: Array) -> Array:
+    """second − first for positive numbers, to full precision, given log(second/first)."""
+    return np.sign(log_ratio) * np.maximum(first, second) * -np.expm1(-np.abs(log_ratio))

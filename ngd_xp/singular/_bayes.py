@@ -1,0 +1,76 @@
+"""The Bayesian posterior and predictive distribution on the cone."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._backend import Array
+from ._arrays import LOG_ROOT_2PI, Shape, as_examples, each, export
+from ._evidence import Evidence
+
+if TYPE_CHECKING:
+    from ._cone import Cone
+
+
+def _polar(S: Array) -> tuple[Array, Array]:
+    return S[..., 0], np.linalg.norm(S[..., 1:], axis=-1)
+
+
+class ConePosterior:
+    """What `Cone.posterior` returns. Its batch axes (...) are those of the data.
+
+    Attributes
+    ----------
+    mean : array, (..., d + 2)
+        The posterior mean of μ. It lies inside the cone, not on it.
+    log_evidence : array, (...)
+        log ∫π(θ)p(data; θ)dθ − log p(data; apex). Only the smooth prior is proper, so only there
+        is this a log Bayes factor.
+    """
+
+    def __init__(self, cone: "Cone", evidence: Evidence, sums: Array, n: int, batch: Shape) -> None:
+        self._cone, self._evidence, self._sums = cone, evidence, sums
+        self._n, self._batch = n, batch
+        first, norm = _polar(sums)
+        self._log, along, across = evidence.moments(n, first, norm)
+        rest = sums[:, 1:] * (across / np.where(norm > 0, norm, 1.0))[:, None]
+        self.mean = export("The mean", np.column_stack([along, rest]), *batch)
+        self.log_evidence = export("The evidence", self._log.copy(), *batch)
+
+    def log_density(self, theta: Any) -> Array:
+        """The log posterior density at θ, (M, dim) or (dim,), as (..., M) or (...).
+
+        It is a density in ξ and in the uniform probability on ω's sphere, not in the angles.
+        """
+        theta, points = self._cone._checked("theta", theta)
+        with np.errstate(divide="ignore"):  # Jeffreys' prior is zero at the apex
+            prior = self._evidence.log_prior(theta[:, 0])
+        fit = self._sums @ self._cone._centre(theta).T - self._n * theta[:, 0] ** 2 / 2
+        return (prior + fit - self._log[:, None]).reshape((*self._batch, *points))[()]
+
+    def log_predictive(self, data: Any) -> Array:
+        """log ∫p(x; θ)p(θ | data)dθ for each new example x, (..., N): a ratio of evidences."""
+        x, rows = as_examples(data, self._cone.event_shape, self._batch)
+        joint = self._evidence.moments(self._n + 1, *_polar(self._sums[:, None, :] + x))[0]
+        logs = joint - self._log[:, None] - np.vecdot(x, x) / 2 - x.shape[-1] * LOG_ROOT_2PI
+        return export("The predictive density", logs, *self._batch, *rows, axes=2)
+
+    def kl(self, truth: Any) -> Array:
+        """KL(p(truth) ‖ predictive), (...): the generalisation error, by quadrature.
+
+        `truth` is one θ. The rounding is absolute, about 1e-15 times `log_evidence`.
+        """
+        truth, batch = self._cone._checked("truth", truth)
+        if batch:
+            raise ValueError(f"truth must be one point; got a batch of shape {batch}.")
+        mu = self._cone._centre(truth)[0]
+
+        def joint(S: Array) -> float:
+            return self._evidence.mean_log(self._n + 1, S[0], math.hypot(*S[1:]), 1.0)
+
+        divergence = mu @ mu / 2 + self._log - each("kl", joint, (), self._sums + mu)
+        return export("The divergence", np.maximum(divergence, 0.0), *self._batch)
+
+    def __repr__(self) -> str:
+        return f"<{self._evidence.prior} posterior on {self._cone!r} after {self._n} examples>"

@@ -1,0 +1,139 @@
+"""The cone model, the simplest with a singularity."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._backend import Array
+from .._checks import as_count, as_number
+from ._arrays import Shape, as_array, export
+from ._bayes import ConePosterior
+from ._evidence import Evidence
+from ._gaussian import GaussianMean
+
+
+def _on_sphere(cosines: Array, sines: Array) -> Array:
+    ones = np.ones_like(sines[..., :1])
+    return np.concat([ones, np.cumprod(sines, axis=-1)], -1) * np.concat([cosines, ones], -1)
+
+
+class Cone(GaussianMean):
+    """x ~ N(ξa, I) in d + 2 dimensions, with a = (1, cω)/√(1 + c²) and ω on the sphere S^d.
+
+    θ = (ξ, θ₁, …, θ_d), all real, and ω = (cos θ₁, sin θ₁ cos θ₂, …, sin θ₁ ⋯ sin θ_d). G is
+    singular at the apex ξ = 0, where ω has no effect. For d > 1 it is also singular at the poles of
+    the angles, where sin θᵢ = 0 for some i < d; that is a fault of the coordinates alone.
+
+    Parameters
+    ----------
+    c : float
+        The tangent of the cone's half-angle.
+    d : int
+        The dimension of the sphere.
+
+    Examples
+    --------
+    >>> Cone(1.0, 1).fisher([3.0, 0.0]).round(12)
+    array([[1. , 0. ],
+           [0. , 4.5]])
+    """
+
+    def __init__(self, c: float = 1.0, d: int = 1) -> None:
+        self._c, self._d = c, d = as_number("c", c), as_count("d", d, least=1)
+        self._length = math.hypot(1, c)
+        self.names = ("xi", *(f"theta{i}" for i in range(1, d + 1)))
+        self.event_shape = (d + 2,)
+
+    def mean(self, theta: Any) -> Array:
+        """μ = ξa, (..., d + 2)."""
+        theta, batch = self._checked("theta", theta)
+        return export("The mean", self._centre(theta), *batch)
+
+    def fit(self, data: Any) -> Array:
+        """The maximum-likelihood θ for data (..., N, d + 2): the point nearest to their mean.
+
+        Examples
+        --------
+        >>> cone = Cone(1.0, 2)
+        >>> cone.fit([cone.mean([-2.0, 1.0, 3.0])])
+        array([-2.,  1.,  3.])
+        """
+        sums, n, batch = self._sums(data)
+        sign = np.where(sums[:, :1] < 0, -1.0, 1.0)
+        y = sign * sums[:, 1:]
+        tails = np.hypot.accumulate(np.abs(y[:, ::-1]), axis=1)[:, ::-1]
+        xi = (sums[:, :1] + sign * self._c * tails[:, :1]) / (self._length * n)
+        angles = np.arctan2(np.concat([tails[:, 1:-1], y[:, -1:]], axis=1), y[:, :-1])
+        return export("The estimate", np.concat([xi, angles], axis=1), *batch)
+
+    def posterior(self, data: Any, prior: str = "uniform") -> ConePosterior:
+        """The posterior after data (..., N, d + 2), for a prior that is uniform in ω.
+
+        In ξ, `prior` is "uniform" (1), "smooth" (N(0, 1)) or "jeffreys" (|ξ|^d).
+
+        Examples
+        --------
+        >>> posterior = Cone(1.0, 1).posterior(10 * [[0.3, 0.2, -0.1]], "jeffreys")
+        >>> print(f"{posterior.mean[0]:.4f}")
+        0.2933
+        """
+        return ConePosterior(self, Evidence(self._c, self._d, prior), *self._sums(data))
+
+    def apex_errors(self, n_samples: int, prior: str | None = None) -> tuple[float, float]:
+        """The mean generalisation and training errors when the truth is the apex, with no sampling.
+
+        Without a `prior` they are those of `fit`: ±E(|z| + cρ)²/(2N(1 + c²)), for z ~ N(0, 1) and
+        ρ ~ χ(d + 1). With one, they are those of the predictive distribution, by quadrature; their
+        rounding is absolute, about 1e-14. A regular model has ±(d + 1)/2N.
+
+        Examples
+        --------
+        >>> [round(200 * error, 3) for error in Cone(1.0, 1).apex_errors(100)]
+        [2.5, -2.5]
+        """
+        n, c, d = as_count("n_samples", n_samples, least=1), self._c, self._d
+        if prior is None:
+            ratio = math.exp(math.lgamma(d / 2 + 1) - math.lgamma((d + 1) / 2))
+            error = (1 + c * c * (d + 1) + 4 * c * ratio / math.sqrt(math.pi)) / (1 + c * c)
+            return error / (2 * n), -error / (2 * n)
+        evidence = Evidence(c, d, prior)
+        # A new example adds 1 to the variance of the sum. An old one, counted twice, adds 3.
+        before, new, old = (
+            evidence.mean_log(count, 0.0, 0.0, math.sqrt(variance))
+            for count, variance in ((n, n), (n + 1, n + 1), (n + 1, n + 3))
+        )
+        return before - new, before - old
+
+    def __repr__(self) -> str:
+        return f"Cone({self._c}, {self._d})"
+
+    def _sums(self, data: Any) -> tuple[Array, int, Shape]:
+        data = as_array("data", data)
+        if data.ndim < 2 or data.shape[-1:] != self.event_shape or not data.shape[-2]:
+            raise ValueError(
+                f"data must have shape (..., N, {self._d + 2}) with N ≥ 1; got {data.shape}."
+            )
+        return data.sum(axis=-2).reshape(-1, self._d + 2), data.shape[-2], data.shape[:-2]
+
+    def _axis(self, theta: Array) -> Array:
+        omega = _on_sphere(np.cos(theta[:, 1:]), np.sin(theta[:, 1:]))
+        return np.concat([np.ones_like(theta[:, :1]), self._c * omega], axis=1) / self._length
+
+    def _centre(self, theta: Array) -> Array:
+        return theta[:, :1] * self._axis(theta)
+
+    def _slopes(self, theta: Array) -> Array:
+        cos, sin, own = np.cos(theta[:, None, 1:]), np.sin(theta[:, None, 1:]), np.eye(self._d) > 0
+        turned = np.triu(_on_sphere(np.where(own, -sin, cos), np.where(own, cos, sin)))
+        slopes = np.zeros((*theta.shape, self._d + 2))
+        slopes[:, 0] = self._axis(theta)
+        slopes[:, 1:, 1:] = theta[:, :1, None] * self._c / self._length * turned
+        return slopes
+
+    def _sizes(self, theta: Array, slopes: Array) -> Array:
+        # A sine is known only to the rounding of its angle, so that θᵢ = π counts as a pole.
+        blur = np.abs(theta[:, 1:-1] / np.sin(theta[:, 1:-1]))
+        sizes = np.linalg.norm(slopes, axis=-1)
+        sizes[:, 2:] *= np.maximum.accumulate(np.nan_to_num(blur, nan=1.0), axis=1)
+        return sizes

@@ -1,0 +1,240 @@
+"""Let the optimizers and the training loop of networks learn any model."""
+
+import copy
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .._backend import NUMPY, Array
+from .._errors import DivergenceError
+from .._network import Evaluation
+from .._train import TrainResult
+from .._train._run import _WINDOW, Run
+from .._train._train import make_plan, wants_whole_table
+from ..optim import DampedNaturalGradient, Optimizer
+from ..optim._objective import Examples
+from ._arrays import Shape, export, layout_of
+from ._model import Model, check_model
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LearnResult:
+    """What `learn` returns.
+
+    Attributes
+    ----------
+    parameters : array, (..., dim)
+    loss : array, (epochs run + 1, ...)
+        The mean of −log p over the data, at the start and after each epoch.
+    converged : bool array, (...)
+        Whether the stopping rule was met.
+    reason : str
+        A sentence on why learning stopped.
+    state : object
+        What ``learn(model, result.parameters, ..., state=result.state)`` needs to go on.
+    """
+
+    parameters: Array
+    loss: Array
+    converged: Array
+    reason: str
+    state: Any = field(default=None, repr=False)
+
+
+class _Point:
+    """A model at a batch of θ, in the guise of a network."""
+
+    _backend, dtype = NUMPY, np.dtype(np.float64)
+
+    def __init__(self, model: Model, theta: Array, batch: Shape, start: Array) -> None:
+        self.model, self.theta, self._start, self._layout = model, theta, start, layout_of(batch)
+
+    @property
+    def parameters(self) -> Array:
+        return self.theta.reshape(*self._layout.batch, self.model.dim).copy()
+
+    def with_parameters(self, theta: Any) -> "_Point":
+        return self._with_flat(np.array(theta, dtype=np.float64))
+
+    def _with_flat(self, theta: Array) -> "_Point":
+        return _Point(self.model, theta.reshape(self.theta.shape), self._layout.batch, self._start)
+
+    @functools.cached_property
+    def faults(self) -> dict[int, str]:
+        try:
+            self.model._check(self.theta)
+        except ValueError:
+            return self.model._faults(self.theta)
+        return {}
+
+    @property
+    def inside(self) -> Array:
+        """θ, with the start in place of each member that is outside the domain."""
+        theta, outside = self.theta.copy(), list(self.faults)
+        theta[outside] = self._start[outside]
+        return theta
+
+    def _information(self, noise_std: float) -> tuple[Array, Array]:
+        return self.model._information(self.inside)
+
+
+class _Likelihood(Examples):
+    """The mean of −log p. It is infinite outside the domain, so a trial step there is refused."""
+
+    dtype = np.dtype(np.float64)
+
+    def __init__(self, data: Array) -> None:
+        self._data, self.rows = data, data.shape[1]
+        self._chosen: Array = None
+        self.faults: dict[int, str] = {}  # of the last evaluation; minibatches share it
+
+    def take(self, rows: Array) -> "_Likelihood":
+        some = copy.copy(self)
+        some._chosen, some.rows, some._net = rows, len(rows), None
+        return some
+
+    def _view(self, model: Model, theta: Array, data: Array) -> tuple[Array, Any]:
+        if self._chosen is None:
+            return data, slice(None)
+        return model._context(theta, data, self._chosen)
+
+    def _means(self, model: Model, theta: Array, data: Array, slopes: bool) -> Evaluation:
+        data, at = self._view(model, theta, data)
+        loss = -model._call("log_prob", theta, data)[:, at].mean(axis=1)
+        gradient = -model._call("score", theta, data)[:, at].mean(axis=1) if slopes else None
+        return Evaluation(loss, None, gradient)
+
+    def _evaluate(self, net: _Point, slopes: bool) -> Evaluation:
+        model, theta, faults = net.model, net.inside, dict(net.faults)
+        try:
+            answer = self._means(model, theta, self._data, slopes)
+        except ValueError:  # a user's model may mark its domain in this way
+            if net.theta is net._start:
+                raise
+            answer = Evaluation(np.empty(len(theta)), None, np.zeros_like(theta))
+            for i, data in enumerate(
+                np.broadcast_to(self._data, (len(theta), *self._data.shape[1:]))
+            ):
+                try:
+                    one = self._means(model, theta[i : i + 1], data[None], True)
+                    answer.loss[i], answer.gradient[i] = one.loss[0], one.gradient[0]
+                except ValueError as error:
+                    faults[i] = str(error)
+        answer.loss[~np.isfinite(answer.loss)] = answer.loss[list(faults)] = np.inf
+        self.faults.clear()
+        self.faults.update(faults)
+        return answer
+
+    def scores(self, net: _Point) -> Array:
+        theta = net.inside
+        data, at = self._view(net.model, theta, self._data)
+        rows = net.model._excitation(theta, data)[:, at] / self.rows**0.5
+        rows = rows.reshape(len(theta), -1, net.model.dim)
+        return np.linalg.qr(rows, mode="r") if rows.shape[1] > rows.shape[2] else rows
+
+
+class _Run(Run):
+    def _judge(self) -> None:
+        # −log p has no natural zero and may be negative, so its changes count in nats.
+        recent = self._recent(len(self._losses))
+        if len(recent) > _WINDOW and self._plan.tol > 0:
+            self._learner.done = np.ptp(recent, axis=0) <= self._plan.tol
+
+
+def _result(result: TrainResult) -> LearnResult:
+    return LearnResult(
+        parameters=result.net.parameters,
+        loss=result.loss,
+        converged=result.converged,
+        reason=_reworded(result.reason).replace("of its value ", ""),
+        state=result.state,
+    )
+
+
+def _reworded(text: str) -> str:
+    kept = text.partition("The error's .net")[0].replace("networks", "runs")
+    return kept + "The error's .parameters are the last valid ones." * ("error's .net" in text)
+
+
+def learn(
+    model: Model,
+    theta: Any,
+    data: Any,
+    *,
+    optimizer: Optimizer | None = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    tol: float = 1e-9,
+    shuffle: bool | None = None,
+    rng: Any = None,
+    state: Any = None,
+    progress: bool | None = None,
+) -> LearnResult:
+    """Minimise the mean of −log p(x; θ) with an optimizer of `ngd_xp.optim`.
+
+    `NaturalGradient` steps by the model's exact G. `AdaptiveNaturalGradient` estimates G from the
+    examples' scores, or for a perceptron from its Jacobians. The default finds a local maximum of
+    the likelihood, and refuses any step out of the domain.
+
+    Parameters
+    ----------
+    model : Model
+    theta : array, (..., dim)
+        The start. Leading axes are independent runs.
+    data : array, (N, *event_shape) or (..., N, *event_shape)
+    tol : float
+        A run stops once its loss has changed by less than `tol` nats over ten epochs.
+    optimizer, batch_size, epochs, shuffle, rng, state, progress
+        As for `ngd_xp.train`. Online learning is ``batch_size=1, epochs=1``; `state` carries it on
+        to new data.
+
+    Returns
+    -------
+    LearnResult
+
+    Raises
+    ------
+    DivergenceError
+        If a step leaves the domain or the loss stops being finite. Its `.step` is that update, its
+        `.parameters` are those before it, and its `.result` is the run to its last whole epoch.
+
+    Examples
+    --------
+    >>> from ngd_xp.singular import GaussianMixture
+    >>> mixture = GaussianMixture(2)
+    >>> data = mixture.sample([0.3, -2.0, 2.0], 5_000, rng=0)
+    >>> learn(mixture, [0.5, -1.0, 1.0], data).parameters.round(1)
+    array([ 0.3, -2. ,  2. ])
+    """
+    check_model(model)
+    theta, batch = model._checked("theta", theta)
+    examples = _Likelihood(model._examples(data, batch)[0])
+    if not (examples.rows and len(theta)):
+        raise ValueError("theta and data must not be empty. Pass a start, and some examples.")
+    theta = theta.copy()
+    start = _Point(model, theta, batch, theta)
+    optimizer = DampedNaturalGradient() if optimizer is None else optimizer
+    plan, resumed = make_plan(
+        start, optimizer, batch_size, epochs, tol, shuffle, rng, state, progress, streamed=False
+    )
+    whole = wants_whole_table(plan, examples.rows)
+    with np.errstate(all="ignore"):
+        export("The loss at the start", examples.evaluate(start, slopes=whole).loss, axes=0)
+    run = _Run(start, plan, resumed)
+    try:
+        return _result(run.finish(lambda: run.on_table(examples)))
+    except (Exception, KeyboardInterrupt) as error:
+        if "result" in vars(error):
+            vars(error)["result"] = _result(vars(error)["result"])
+        if isinstance(error, DivergenceError):
+            message = str(error)
+            for index, fault in list(examples.faults.items())[:1]:
+                message = (
+                    f"Step {error.step}{start._layout.locate(index)} left the model's domain: "
+                    f"{fault} Lower the rate, or set cap=. The error's .net"
+                )
+            error.args, error.net = (_reworded(message),), error.net.parameters
+            vars(error)["parameters"] = error.net
+        raise

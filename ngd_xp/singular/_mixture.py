@@ -1,0 +1,133 @@
+"""The mixture of unit Gaussians on the line."""
+
+import math
+
+import numpy as np
+
+from .._backend import Array
+from .._checks import as_count
+from ._arrays import LOG_ROOT_2PI, gap, log_sum_exp
+from ._chart import Chart
+from ._model import Model, Root
+from ._weights import Logits, Separation, all_weights, check_weights
+
+# The trapezoid rule's error falls as exp(−2π²/(step·spread)), for means that span `spread`.
+_STEP, _SPREAD, _MOST_REFINED = 0.1, 6.0, 64
+_REACH, _MOST_TAIL = 12.0, 40.0
+
+
+def _offsets(reach: float, step: float) -> tuple[Array, Array]:
+    """The trapezoid rule for N(0, 1)."""
+    z = step * np.arange(-math.ceil(reach / step), math.ceil(reach / step) + 1)
+    return z, math.log(step) - z**2 / 2 - LOG_ROOT_2PI
+
+
+class GaussianMixture(Model):
+    """p(x) = Σⱼ vⱼφ(x − wⱼ), for the standard normal density φ. An example is a number.
+
+    θ = (v₂, …, v_k, w₁, …, w_k), and v₁ is 1 less the other weights. G is singular where two means
+    meet or a weight is zero. G and the divergence are trapezoid sums about each mean.
+
+    Parameters
+    ----------
+    k : int
+        The number of components.
+
+    Examples
+    --------
+    >>> mixture = GaussianMixture(2)
+    >>> mixture.names
+    ('v', 'w1', 'w2')
+    >>> print(f"{mixture.kl([0.3, -0.5, 1.0], [0.5, -0.05, -0.05]):.6f}")
+    0.046065
+    """
+
+    def __init__(self, k: int = 2) -> None:
+        self._k = k = as_count("k", k, least=1)
+        weights = ["v"] if k == 2 else [f"v{j}" for j in range(2, k + 1)]
+        self.names = (*weights, *(f"w{j}" for j in range(1, k + 1)))
+
+    def separation_chart(self) -> Chart:
+        """Two components over (w, u, v): w = (1 − v)w₁ + vw₂ is the mean, and u = w₂ − w₁.
+
+        Examples
+        --------
+        >>> GaussianMixture(2).separation_chart().to_model([0.0, 2.0, 0.25])
+        array([ 0.25, -0.5 ,  1.5 ])
+        """
+        if self._k != 2:
+            raise ValueError(f"(w, u, v) describes two components, but k is {self._k}.")
+        return Separation(self)
+
+    def logit_chart(self) -> Chart:
+        """The model with log(vⱼ/v₁) for each weight, so that no step can make one negative.
+
+        Examples
+        --------
+        >>> GaussianMixture(2).logit_chart().from_model([0.5, -1.0, 1.0])
+        array([ 0., -1.,  1.])
+        """
+        return Logits(self, self._k - 1)
+
+    def __repr__(self) -> str:
+        return f"GaussianMixture({self._k})"
+
+    def _split(self, theta: Array) -> tuple[Array, Array]:
+        """The weights and the means, each (k, B, 1)."""
+        k = self._k
+        return all_weights(theta[:, : k - 1]).T[..., None], theta[:, k - 1 :].T[..., None]
+
+    def _check(self, theta: Array) -> None:
+        check_weights(self.names, theta[:, : self._k - 1])
+
+    def _sample(self, theta: Array, n: int, rng: np.random.Generator) -> Array:
+        v, w = self._split(theta)
+        chosen = (rng.random((len(theta), n)) >= np.cumsum(v[:-1], axis=0)).sum(axis=0)
+        return np.take_along_axis(w[..., 0].T, chosen, axis=1) + rng.standard_normal(chosen.shape)
+
+    def _log_prob(self, theta: Array, data: Array) -> Array:
+        v, w = self._split(theta)
+        return log_sum_exp(np.log(v) - (data - w) ** 2 / 2, 0) - LOG_ROOT_2PI
+
+    def _score(self, theta: Array, data: Array) -> Array:
+        # Each entry is right to its own last digits, however close the means are.
+        v, w = self._split(theta)
+        likeliest = np.argmax(np.log(v) - (data - w) ** 2 / 2, axis=0)
+        anchor = np.take_along_axis(w[..., 0].T, likeliest, axis=1)
+
+        def log_ratio(base: Array) -> Array:
+            return (w - base) * ((data - w) + (data - base)) / 2
+
+        ratios = np.exp(log_ratio(anchor))
+        ratios /= (v * ratios).sum(axis=0)  # φⱼ/p
+        by_weight = gap(ratios[:1], ratios[1:], log_ratio(w[0])[1:])
+        return np.moveaxis(np.concat([by_weight, v * ratios * (data - w)]), 0, -1)
+
+    def _root(self, theta: Array) -> Root:
+        v, w = self._split(theta)
+        # The score of a light weight has its mass beyond that component's mean.
+        tail = np.minimum(np.ptp(w, axis=0), np.sqrt(-np.log(v.min(axis=0)))).max(initial=0)
+        z, log_weights = _offsets(_REACH + min(tail, _MOST_TAIL), _STEP)
+        centred = theta.copy()
+        centred[:, self._k - 1 :] -= w[0]
+        blocks, w = [], w - w[0]
+        for x in w + z:  # the rule about wⱼ takes the share φⱼ/Σφ of the integral
+            logs = -((x - w) ** 2) / 2
+            density = log_sum_exp(np.log(v) + logs, 0) - log_sum_exp(logs, 0) + log_weights
+            blocks.append(np.exp(density / 2)[..., None] * self._score(centred, x))
+        return Root.of(np.concat(blocks, axis=1))
+
+    def _under(self, truth: Array, theta: Array) -> tuple[Array, Array]:
+        """Points and weights, (B, M), for means under the truth of functions of p(θ)."""
+        (v, w), spread = self._split(truth), np.ptp(theta[:, self._k - 1 :], axis=1).max(initial=1)
+        z, log_weights = _offsets(_REACH, _STEP / math.ceil(min(spread / _SPREAD, _MOST_REFINED)))
+        return np.concat(w + z, axis=1), np.concat(v * np.exp(log_weights), axis=1)
+
+    def _kl(self, theta: Array, truth: Array) -> Array:
+        x, weights = self._under(truth, theta)
+        ratio = self._log_prob(truth, x) - self._log_prob(theta, x)
+        return np.maximum(np.vecdot(weights, ratio), 0.0)
+
+    def _kl_grad(self, theta: Array, truth: Array) -> Array:
+        x, weights = self._under(truth, theta)
+        return -(weights[:, None, :] @ self._score(theta, x))[:, 0, :]
