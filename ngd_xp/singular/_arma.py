@@ -27,9 +27,18 @@ def _radius(coefficients: Array) -> float:
     return float(np.abs(np.roots(_polynomial(coefficients))).max(initial=0))
 
 
+def _sensitivity(coefficients: Array) -> float:
+    """By how many roundings 1/(1 − Σcᵢzⁱ) moves, at its resonances, if each cᵢ moves by one."""
+    polynomial = _polynomial(coefficients)
+    resonances = np.exp(1j * np.angle(np.roots(polynomial)))
+    return float(
+        np.abs(polynomial).sum() / np.abs(np.polyval(polynomial, resonances)).min(initial=1)
+    )
+
+
 def _stationary(F: Array, g: Array) -> Array:
     """R with RᵀR = Cov(s) for s ← Fs + gε. Each QR doubles the number of steps that are summed."""
-    R = np.vstack([g, np.zeros_like(F)])
+    R: Array = np.vstack([g, np.zeros_like(F)])
     for _ in range(_DOUBLINGS):
         R, F = np.linalg.qr(np.vstack([R, R @ F.T]), mode="r"), F @ F
         if np.abs(F).max() < _FORGOTTEN:
@@ -157,7 +166,11 @@ class ARMA(Model):
             u, v = _delays([one[:p], one[p:]], max(p, q), chained=False)
             return np.hstack([u[:, :p], -v[:, :q]])
 
-        return Root.of(each("fisher", root, (2 * max(p, q), p + q), theta))
+        def blur(one: Array) -> Array:
+            return np.repeat([_sensitivity(one[:p]), _sensitivity(one[p:])], [p, q])
+
+        R, norms = Root.of(each("fisher", root, (2 * max(p, q), p + q), theta))
+        return Root(R, norms * each("fisher", blur, (p + q,), theta))
 
     def _excess(self, theta: Array, truth: Array) -> Array:
         """Columns for e − ε and for ∂e/∂θ, where e = (A/B)x is the error of θ's predictions."""

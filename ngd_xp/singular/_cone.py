@@ -95,7 +95,8 @@ class Cone(GaussianMean):
         n, c, d = as_count("n_samples", n_samples, least=1), self._c, self._d
         if prior is None:
             ratio = math.exp(math.lgamma(d / 2 + 1) - math.lgamma((d + 1) / 2))
-            error = (1 + c * c * (d + 1) + 4 * c * ratio / math.sqrt(math.pi)) / (1 + c * c)
+            cos, sin = 1 / self._length, c / self._length
+            error = 1 + d * sin**2 + 4 * cos * sin * ratio / math.sqrt(math.pi)
             return error / (2 * n), -error / (2 * n)
         evidence = Evidence(c, d, prior)
         # A new example adds 1 to the variance of the sum. An old one, counted twice, adds 3.

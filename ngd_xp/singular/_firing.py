@@ -207,7 +207,7 @@ class Mixed(Chart):
 
     def _tangents(self, alpha: Array) -> Array:
         k, T = self._count, np.tile(np.eye(self.dim), (len(alpha), 1, 1))
-        R = np.linalg.qr(self.model._root(self._forward(alpha)).R, mode="r")
+        R: Array = np.linalg.qr(self.model._root(self._forward(alpha)).R, mode="r")
         inverse = np.linalg.inv(R[:, :k, :k])
         T[:, :k] = inverse @ np.concat([inverse.mT, -R[:, :k, k:]], axis=2)
         return T

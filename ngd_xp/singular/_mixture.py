@@ -26,7 +26,8 @@ class GaussianMixture(Model):
     """p(x) = Σⱼ vⱼφ(x − wⱼ), for the standard normal density φ. An example is a number.
 
     θ = (v₂, …, v_k, w₁, …, w_k), and v₁ is 1 less the other weights. G is singular where two means
-    meet or a weight is zero. G and the divergence are trapezoid sums about each mean.
+    meet or a weight is zero. G and the divergence are trapezoid sums about each mean. They are
+    right to rounding, but for means 2,000 apart `kl_grad` may keep only five digits.
 
     Parameters
     ----------

@@ -88,7 +88,8 @@ class PerceptronModel(Model):
                 f"trained; got {net!r}. Look at the eigenvalues of fisher(theta) instead."
             )
         W, a, b, _ = self._build(theta)._parts
-        units, pieces = np.concat([W, b[..., None]], axis=-1), {}
+        units = np.concat([W, b[..., None]], axis=-1)
+        pieces: dict[str, Array] = {}
         for i in range(W.shape[1]):
             pieces |= {f"a{i + 1} = 0": a[:, i], f"w{i + 1} = 0": W[:, i]}
         for i, j in itertools.combinations(range(W.shape[1]), 2):
@@ -166,7 +167,8 @@ class PerceptronModel(Model):
         return np.concat([x, y.reshape(len(theta), n, self._net._layout.p)], axis=-1)
 
     def _table(self, data: Array) -> Data:
-        return Data(NUMPY, *np.split(data, [self._net._layout.n], axis=-1))
+        n = self._net._layout.n
+        return Data(NUMPY, data[..., :n], data[..., n:])
 
     def _residuals(self, net: Perceptron, table: Data) -> Array:
         return (table.z - table.outputs(net._parts, net.activation)) / self._sigma

@@ -32,7 +32,9 @@ def around(level):
 
 
 def pair(e, *expected):
-    return pytest.param(PAIR, near_line(e), TEACHER, around(0.01161084), *expected, marks=slow)
+    # From ε = 0.01 the natural flow passes a reciprocal condition of 1e-11, and says so.
+    marks = [slow, pytest.mark.filterwarnings("ignore::ngd_xp.IllConditionedWarning")]
+    return pytest.param(PAIR, near_line(e), TEACHER, around(0.01161084), *expected, marks=marks)
 
 
 UNIT = erf_units(1), [0, 0.01, 0.01], [1, 0, 1], around(1 / 6)
@@ -133,11 +135,11 @@ def test_damping_rescues_the_natural_flow_from_random_starts():
                 found.append(arrival(PAIR, start, TEACHER, **options))
             except (ngd.SingularFisherError, ngd.ConvergenceError):
                 found.append(np.inf)
-        print(options, np.isfinite(found).sum(), np.median(found))
         return np.array(found)
 
     ordinary, bare = times(), times(natural=True)
     little, damped = (times(natural=True, damping=x) for x in (1e-6, 1e-3))
     counts = [np.isfinite(x).sum() for x in (bare, little, damped, ordinary)]
-    assert counts[0] < counts[1] <= counts[2] == counts[3] == 20
-    assert np.median(ordinary) > 40 * np.median(damped)
+    assert_allclose(counts[:2], [11, 16], atol=1)  # rounding decides a pass close to a singularity
+    assert counts[2:] == [20, 20]
+    assert_allclose([np.median(ordinary), np.median(damped)], [389, 6.41], rtol=0.02)

@@ -43,6 +43,20 @@ def test_arma_one_one():
         assert_allclose(sg.standard_errors(model, [a, b]) ** 2, variances, rtol=1e-6)
 
 
+@pytest.mark.parametrize("roots", [(0.999, 0.9, 0.5), (0.99, 0.98, 0.97, 0.96, 0.95)])
+def test_a_shared_root_near_the_unit_circle_gets_no_bound(roots):
+    p = (len(roots) + 1) // 2
+    theta = -np.concat([np.poly(roots[:p])[1:], np.poly([roots[0], *roots[p:]])[1:]])
+    with pytest.raises(ngd.SingularFisherError):
+        sg.standard_errors(sg.ARMA(p, p), theta)
+
+
+def test_a_double_root_near_the_unit_circle_has_its_bound():
+    a, b = 1.998, -0.998001
+    exact = [[1 - b * b, -a * (1 + b)], [-a * (1 + b), 1 - b * b]]
+    assert_allclose(sg.covariance_bound(sg.ARMA(2, 0), [a, b]), exact, rtol=1e-6)
+
+
 @pytest.mark.parametrize(("p", "theta"), SERIES)
 def test_arma_against_its_spectrum_and_its_covariance(p, theta):
     model, theta = sg.ARMA(p, len(theta) - p), np.array(theta)

@@ -27,9 +27,15 @@ def test_errors_at_the_apex(c, d, expected, trials):
 @slow
 def test_errors_at_a_regular_point():
     errors = sg.sample_errors(CONE, CONE.fit, 100, truth=[2, 0], trials=400_000, rng=0)
-    print(200 * np.mean(errors, axis=1))
-    # To this order they are ±2; the sampling error is 0.003.
-    assert_allclose(200 * np.mean(errors, axis=1), [2, -2], atol=0.02)
+    # √N·x̄ is N(μ, I) with ‖μ‖ = 20, and the estimate is its projection on the cone.
+    (z, w), mu = np.polynomial.hermite_e.hermegauss(20), 200**0.5 * np.array([1, 1, 0])
+    x = mu + np.stack(np.meshgrid(z, z, z), axis=-1).reshape(-1, 3)
+    weights, rho = np.einsum("i,j,k", w, w, w).ravel() / w.sum() ** 3, np.hypot(*x.T[1:])
+    fit = ((x[:, 0] + rho) / 2)[:, None] * np.column_stack([rho, x[:, 1:]]) / rho[:, None]
+    new, old = ((fit - mu) ** 2).sum(axis=1), ((fit - x) ** 2 - (mu - x) ** 2).sum(axis=1)
+    exact = weights @ new, weights @ old
+    assert_allclose(exact, [2, -2], atol=0.005)
+    assert_allclose(200 * np.mean(errors, axis=1), exact, atol=0.01)
 
 
 @slow
