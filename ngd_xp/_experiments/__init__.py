@@ -22,6 +22,13 @@ EXPERIMENTS = {
     "mackey-glass": ("mackey_glass", 40),
     "xor": ("xor", 20),
     "iris": ("iris", 10),
+    # The singular models of the slides.
+    "cone": ("cone", 15),
+    "mixture": ("mixture", 25),
+    "plateau": ("plateau", 25),
+    "separation": ("separation", 1),
+    "generalisation": ("generalisation", 10),
+    "overfitting": ("overfitting", 30),
 }
 
 
