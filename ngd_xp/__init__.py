@@ -1,6 +1,6 @@
 """Exact, sample-free Fisher matrices and natural gradients for one-hidden-layer networks."""
 
-from . import dynamics, optim, paper, preprocessing
+from . import dynamics, optim, paper, preprocessing, singular
 from ._activations import Activation
 from ._assessment import Assessment, assess
 from ._errors import ConvergenceError, DivergenceError, IllConditionedWarning, SingularFisherError
@@ -31,5 +31,6 @@ __all__ = [
     "paper",
     "preprocessing",
     "save",
+    "singular",
     "train",
 ]

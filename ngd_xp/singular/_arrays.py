@@ -79,3 +79,10 @@ def log_sum_exp(x: Array, axis: int) -> Array:
 def gap(first: Array, second: Array, log_ratio: Array) -> Array:
     """second − first for positive numbers, to full precision, given log(second/first)."""
     return np.sign(log_ratio) * np.maximum(first, second) * -np.expm1(-np.abs(log_ratio))
+
+
+def picked(values: Array, rows: Array) -> Array:
+    """The rows (1 or B, k) of (1 or B, N, ...), or all of them for None."""
+    if rows is None:
+        return values
+    return np.take_along_axis(values, rows.reshape(*rows.shape, *[1] * (values.ndim - 2)), axis=1)

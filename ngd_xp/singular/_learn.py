@@ -15,8 +15,10 @@ from .._train._run import _WINDOW, Run
 from .._train._train import make_plan, wants_whole_table
 from ..optim import DampedNaturalGradient, Optimizer
 from ..optim._objective import Examples
-from ._arrays import Shape, export, layout_of
+from ._arrays import Shape, export, layout_of, picked
 from ._model import Model, check_model
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -92,33 +94,32 @@ class _Likelihood(Examples):
 
     def take(self, rows: Array) -> "_Likelihood":
         some = copy.copy(self)
-        some._chosen, some.rows, some._net = rows, len(rows), None
+        some._chosen, some.rows, some._net = rows, rows.shape[1], None
         return some
 
-    def _view(self, model: Model, theta: Array, data: Array) -> tuple[Array, Any]:
-        if self._chosen is None:
-            return data, slice(None)
-        return model._context(theta, data, self._chosen)
+    def _view(self, model: Model, theta: Array, runs: slice = _ALL) -> tuple[Array, Any]:
+        data, rows = (
+            x if x is None or len(x) == 1 else x[runs] for x in (self._data, self._chosen)
+        )
+        return (data, None) if rows is None else model._context(theta[runs], data, rows)
 
-    def _means(self, model: Model, theta: Array, data: Array, slopes: bool) -> Evaluation:
-        data, at = self._view(model, theta, data)
-        loss = -model._call("log_prob", theta, data)[:, at].mean(axis=1)
-        gradient = -model._call("score", theta, data)[:, at].mean(axis=1) if slopes else None
+    def _means(self, model: Model, theta: Array, slopes: bool, runs: slice = _ALL) -> Evaluation:
+        (data, at), theta = self._view(model, theta, runs), theta[runs]
+        loss = -picked(model._call("log_prob", theta, data), at).mean(axis=1)
+        gradient = -picked(model._call("score", theta, data), at).mean(axis=1) if slopes else None
         return Evaluation(loss, None, gradient)
 
     def _evaluate(self, net: _Point, slopes: bool) -> Evaluation:
         model, theta, faults = net.model, net.inside, dict(net.faults)
         try:
-            answer = self._means(model, theta, self._data, slopes)
+            answer = self._means(model, theta, slopes)
         except ValueError:  # a user's model may mark its domain in this way
             if net.theta is net._start:
                 raise
             answer = Evaluation(np.empty(len(theta)), None, np.zeros_like(theta))
-            for i, data in enumerate(
-                np.broadcast_to(self._data, (len(theta), *self._data.shape[1:]))
-            ):
+            for i in range(len(theta)):
                 try:
-                    one = self._means(model, theta[i : i + 1], data[None], True)
+                    one = self._means(model, theta, True, slice(i, i + 1))
                     answer.loss[i], answer.gradient[i] = one.loss[0], one.gradient[0]
                 except ValueError as error:
                     faults[i] = str(error)
@@ -129,8 +130,8 @@ class _Likelihood(Examples):
 
     def scores(self, net: _Point) -> Array:
         theta = net.inside
-        data, at = self._view(net.model, theta, self._data)
-        rows = net.model._excitation(theta, data)[:, at] / self.rows**0.5
+        data, at = self._view(net.model, theta)
+        rows = picked(net.model._excitation(theta, data), at) / self.rows**0.5
         rows = rows.reshape(len(theta), -1, net.model.dim)
         return np.linalg.qr(rows, mode="r") if rows.shape[1] > rows.shape[2] else rows
 

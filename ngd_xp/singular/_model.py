@@ -14,7 +14,7 @@ import numpy as np
 
 from .._backend import Array
 from .._checks import as_count, as_generator
-from ._arrays import EPS, Shape, as_array, as_examples, as_vectors, each, export, layout_of
+from ._arrays import EPS, Shape, as_array, as_examples, as_vectors, each, export, layout_of, picked
 from ._differences import differentiate
 
 
@@ -254,7 +254,7 @@ class Model:
 
     def _context(self, theta: Array, data: Array, rows: Array) -> tuple[Array, Any]:
         """The data that these rows' probabilities depend on, and where the rows lie in them."""
-        return data[:, rows], slice(None)
+        return picked(data, rows), None
 
     def _excitation(self, theta: Array, data: Array) -> Array:
         """(B, N, j, dim): for each example, rows whose Gram matrix estimates G."""
