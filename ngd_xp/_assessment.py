@@ -230,7 +230,9 @@ def assess(
     scales = symmetry_of(net.activation, backend).scales
 
     with np.errstate(all="ignore"):
-        _, hidden, f = forward(parts, net.activation, backend, backend.cast(data.x), None)
+        _, hidden, f = forward(
+            parts, net.activation, backend, backend.cast(data.x), None, slopes=False
+        )
         hidden, f = hidden[0, ...], f[0, ...]
         if kind == rules.SQUARED:
             mean, perfect = _gaussian(rows, f, z, float(xp.finfo(net.dtype).eps))

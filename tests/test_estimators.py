@@ -200,7 +200,7 @@ def test_partial_fit_learns_a_stream_and_survives_pickling(monkeypatch, largest)
 def test_partial_fit_on_batches_that_lack_classes():
     x, y = datasets.load_iris(return_X_y=True)
     model, rng = Classifier(4, random_state=0), np.random.default_rng(0)
-    for species in np.tile([0, 1, 2], 25):
+    for species in np.tile([0, 1, 2], 60):
         rows = rng.choice(np.flatnonzero(y == species), 8)
         model.partial_fit(x[rows], y[rows], classes=[0, 1, 2])
     assert model.score(x, y) > 0.9

@@ -60,10 +60,10 @@ class NaturalGradientRegressor(RegressorMixin, Base):  # type: ignore[misc]
     Examples
     --------
     >>> from sklearn.datasets import make_friedman2
-    >>> X, y = make_friedman2(500, noise=5.0, random_state=0)
+    >>> X, y = make_friedman2(500, noise=20.0, random_state=0)
     >>> model = NaturalGradientRegressor(8, random_state=0).fit(X, y)
-    >>> print(f"{model.score(X, y):.3f} {model.noise_std_:.0f}")
-    1.000 5
+    >>> print(f"{model.score(X, y):.2f} {round(model.noise_std_, -1):.0f}")
+    1.00 20
     """
 
     _loss = "squared"

@@ -9,7 +9,7 @@ import numpy as np
 from .._backend import NUMPY, Array, sharded
 from .._checks import as_count, as_number
 from .._fisher import fisher
-from .._network import Data, Parts, Perceptron, check_network
+from .._network import Data, Parts, Perceptron, Tangent, check_network
 from ..dynamics import draw, mean_field, population_loss
 from ._arrays import LOG_ROOT_2PI, as_array, export
 from ._model import Model
@@ -175,8 +175,9 @@ class PerceptronModel(Model):
 
     def _jacobian(self, net: Perceptron, table: Data) -> Array:
         layout = net._layout
-        rows = table.scores(net._parts, net.activation, layout) / self._sigma
-        return rows.reshape(layout.count, table.rows, layout.p, layout.d)
+        columns = Tangent(table, net._parts, net.activation, layout).columns()
+        columns = columns.reshape(layout.count, layout.d, layout.p, table.rows)
+        return columns.transpose(0, 3, 2, 1) * (table.rows**0.5 / self._sigma)
 
     def _log_prob(self, theta: Array, data: Array) -> Array:
         r = self._residuals(self._build(theta), self._table(data))

@@ -74,8 +74,10 @@ def test_a_run_resumes_and_a_batch_is_its_members(optimizer):
     half = pickle.loads(pickle.dumps(sg.learn(model, starts, data, epochs=1, rng=1, **options)))
     rest = sg.learn(model, half.parameters, data, epochs=1, state=half.state, **options)
     assert_array_equal(rest.parameters, whole.parameters)
-    single = sg.learn(model, starts[1], data[1], epochs=2, rng=1, **options)
-    assert_allclose(single.parameters, whole.parameters[1], atol=1e-13)
+    rng = np.random.default_rng(1)
+    order = rng.permuted(np.tile(np.arange(12), (2, 1)), axis=1)[1]
+    single = sg.learn(model, starts[1], data[1, order], epochs=1, shuffle=False, **options)
+    assert_allclose(single.parameters, half.parameters[1], atol=1e-13)
 
 
 @pytest.mark.parametrize(
