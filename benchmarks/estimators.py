@@ -2,6 +2,7 @@
 
 The MLP has the same width and activation, and standardised inputs and targets. Of its solvers adam
 and lbfgs, the one with the better mean test score stands for it. The estimators get the raw table.
+All run on one BLAS thread: with two, SciPy's and NumPy's contend, and lbfgs is five times slower.
 """
 
 import functools
@@ -16,6 +17,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 import ngd_xp as ngd
 from ngd_xp.estimators import NaturalGradientClassifier, NaturalGradientRegressor
@@ -116,6 +118,7 @@ def compare(name, seeds=SEEDS):
     return solver, theirs[solver], np.array(ours), np.array(reached)
 
 
+@threadpool_limits.wrap(1)
 def main():
     print(machine())
     for name in SMOOTH | REAL | CLASSES:

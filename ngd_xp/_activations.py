@@ -171,10 +171,12 @@ def derivative(activation: AnyActivation, backend: Backend, h: Array) -> Array:
     return _call_user(activation, "derivative", backend, h)
 
 
-def both(activation: AnyActivation, backend: Backend, h: Array) -> tuple[Array, Array]:
-    """φ(h) and φ′(h)."""
+def both(
+    activation: AnyActivation, backend: Backend, h: Array, slopes: bool
+) -> tuple[Array, Array]:
+    """φ(h), and φ′(h) or perhaps None without `slopes`. That choice does not change φ's rounding."""
     if isinstance(activation, str):
         compiled = backend.compiled_activation(BUILTINS[activation].kind, h)
         if compiled is not None:
             return compiled
-    return value(activation, backend, h), derivative(activation, backend, h)
+    return value(activation, backend, h), derivative(activation, backend, h) if slopes else None

@@ -159,7 +159,7 @@ def test_error_bars_follow_their_formula(monkeypatch, rows, largest):
 
 @unsettled
 def test_a_pickled_warm_start_equals_an_unbroken_fit():
-    x, y = table()
+    x, y = table(2000)
     model = Regressor(3, max_iter=4, warm_start=True, random_state=0).fit(x, y)
     model = pickle.loads(pickle.dumps(model)).fit(x, y)
     whole = Regressor(3, max_iter=8, random_state=0).fit(x, y)

@@ -59,6 +59,14 @@ def test_a_pickled_run_resumes_and_stops_where_the_unbroken_one_does(optimizer, 
     assert_array_equal(rest.loss, whole.loss[-4:])
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_table_large_enough_for_the_activation_kernel_resumes_too(seed):
+    student, x, z = problem(draw(3, 2), rows=3000, noise=1e-4, seed=seed)
+    net, fit = ngd.Perceptron(**student), functools.partial(ngd.train, x=x, z=z)
+    first = fit(net, epochs=12)
+    assert_array_equal(fit(first.net, epochs=2, state=first.state).net.W, fit(net, epochs=14).net.W)
+
+
 @pytest.mark.parametrize("optimizer", [None, GradientDescent(0.5)])
 def test_a_converged_run_goes_on_with_new_data(optimizer):
     student, x, z = problem(draw(3, 1), rows=100)

@@ -32,17 +32,19 @@ def stack_inputs(x: Array, layout: Layout, backend: Backend) -> tuple[Array, tup
     return backend.xp.reshape(x, (math.prod(shape[:-2]), math.prod(rows), n)), rows
 
 
+def _drive(parts: Parts, backend: Backend, x: Array, fixed: Array) -> Array:
+    """The units' inputs h, (B, N, m)."""
+    h = backend.gather(backend.matmul(x, backend.transposed(parts.W))) + parts.b[:, None, :]
+    if fixed is not None:
+        h += fixed
+    return h
+
+
 def forward(
     parts: Parts, activation: AnyActivation, backend: Backend, x: Array, fixed: Array, slopes: bool
 ) -> tuple[Array, Array, Array]:
     """The units' φ′(h), if asked for, and φ(h), both (B, N, m), and the output, (B, N, p)."""
-    h = backend.gather(backend.matmul(x, backend.transposed(parts.W))) + parts.b[:, None, :]
-    if fixed is not None:
-        h += fixed
-    if slopes:
-        hidden, slope = _activations.both(activation, backend, h)
-    else:
-        hidden, slope = _activations.value(activation, backend, h), None
+    hidden, slope = _activations.both(activation, backend, _drive(parts, backend, x, fixed), slopes)
     return slope, hidden, hidden @ parts.a + parts.c[:, None, :]
 
 
@@ -64,10 +66,11 @@ def _beside(x: Array, W: Array) -> Array:
 def predict(
     parts: Parts, activation: AnyActivation, backend: Backend, x: Array, fixed: Array = None
 ) -> Array:
-    """The output, (B, N, p). It is lazy if x is and W is not."""
+    """The output, (B, N, p). It is lazy if x is and W is not, and it loads no kernel."""
 
     def output(x: Array, fixed: Array = None) -> Array:
-        return forward(parts, activation, backend, x, fixed, slopes=False)[-1]
+        hidden = _activations.value(activation, backend, _drive(parts, backend, x, fixed))
+        return hidden @ parts.a + parts.c[:, None, :]
 
     if sharded(parts.W):
         return output(_beside(x, parts.W), fixed)

@@ -135,7 +135,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
         )
         if first:
             W, a = rng.normal(0, 0.5 / n**0.5, (n, m)), rng.normal(0, 1.5 / m**0.5, (m, *outputs))
-            parts = (W, a, rng.normal(size=m), np.zeros(outputs))
+            parts = (W, a, rng.normal(0, 0.5, m), np.zeros(outputs))
         else:
             parts = (self._net.W, self._net.a, self._net.b, self._net.c)
             if parts[1].shape != (m, *outputs):

@@ -18,6 +18,7 @@ Floats = Any
 
 _LARGEST = 2500  # order of a matrix that is formed
 _MOST_ENTRIES = 2**25  # of a Jacobian that is kept
+_MOST_HELD = 2**22  # entries of a table
 _LEAST_RIDGE = 1e-10  # α/N. Without any, P is singular for a network with units to spare.
 
 
@@ -98,3 +99,23 @@ class ErrorBars:
                 each *= self.noise[:, None]
             variances.append(np.maximum(each, 0).reshape(p, -1).T)
         return np.concat(variances)
+
+
+class Deferred:
+    """`ErrorBars`, made on first use, since most fits are never asked for them.
+
+    Until then it holds the table. So a large table, or being pickled, makes them at once.
+    """
+
+    def __init__(self, net: Perceptron, x: Floats, *rest: Any) -> None:
+        self._held: Any = (net, x, *rest)
+        if x.size > _MOST_HELD:
+            self.get()
+
+    def get(self) -> ErrorBars:
+        held = self._held
+        self._held = bars = held if isinstance(held, ErrorBars) else ErrorBars(*held)
+        return bars
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_held": self.get()}

@@ -5,10 +5,10 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils.validation import check_array, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ._base import FLOATS, Base, Table
-from ._error_bars import ErrorBars
+from ._error_bars import Deferred
 from ._scaling import Floats
 
 
@@ -81,13 +81,20 @@ class NaturalGradientRegressor(RegressorMixin, Base):  # type: ignore[misc]
         return float(r2_score(held_out.z, f, sample_weight=held_out.weights))
 
     def _finish(self, table: Table | None) -> None:
-        self._error_bars = self.noise_std_ = None
+        self._error_bars = None
         if table is not None:
             x, z, weights = table
             weights = None if weights is None else weights * (table.mass / weights.sum())
-            self._error_bars = ErrorBars(self._net, x, z, weights, self.alpha_)
-            noise = np.sqrt(self._error_bars.noise) * self._scaled[1].spread
-            self.noise_std_ = noise if z.ndim > 1 else float(noise[0])
+            self._error_bars = Deferred(self._net, x, z, weights, self.alpha_)
+
+    @property
+    def noise_std_(self) -> Any:
+        """The estimated noise in the targets."""
+        check_is_fitted(self)
+        if self._error_bars is None:
+            return None
+        noise = np.sqrt(self._error_bars.get().noise) * self._scaled[1].spread
+        return noise if self._net.a.ndim > 1 else float(noise[0])
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Make one pass of small steps over these rows, which may be few."""
@@ -116,5 +123,6 @@ class NaturalGradientRegressor(RegressorMixin, Base):  # type: ignore[misc]
                 "Error bars need the whole table, which partial_fit does not keep. Call fit, with "
                 "warm_start=True to keep the network."
             )
-        variance = self._error_bars(x) + bool(include_noise) * self._error_bars.noise
+        bars = self._error_bars.get()
+        variance = bars(x) + bool(include_noise) * bars.noise
         return mean, (np.sqrt(variance) * outputs.spread).reshape(f.shape).astype(f.dtype)

@@ -119,7 +119,7 @@ def refitted(net: Perceptron, data: Data, damping: Array, ridge: Array) -> Perce
     It costs about one pass, and brings a step back to the floor of a curved valley.
     """
     backend, xp, layout, parts = net._backend, net._backend.xp, net._layout, net._parts
-    _, hidden, output = forward(parts, net.activation, backend, data.x, data.fixed, slopes=True)
+    _, hidden, output = forward(parts, net.activation, backend, data.x, data.fixed, slopes=False)
     free = float("c" in layout.trained)
     features = xp.concat([hidden, xp.full_like(hidden[..., :1], free)], axis=-1)
     features = backend.cast(emphasised(backend, features, data.weights)).mT
