@@ -15,6 +15,7 @@ ASV_OPTIONS = --show-stderr --bench '$(BENCH)'
 
 .PHONY: demo test test-slow test-simulator test-gpu lint
 .PHONY: asv-machine bench bench-compare dashboard bench-targets bench-side-by-side bench-gpu
+.PHONY: bench-estimators
 
 demo: $(VENV)/.base
 	$(BIN)/ngd-xp demo
@@ -64,6 +65,9 @@ dashboard: asv-machine
 
 bench-targets: $(VENV)/.base
 	$(BIN)/python -m benchmarks.targets
+
+bench-estimators: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.estimators
 
 bench-side-by-side: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.side_by_side --plot '$(PLOT)'

@@ -72,11 +72,11 @@ def baseline(classifies, solver, seed):
 
 
 def trial(model, split):
-    """The test score, and the least time of three whole fits."""
+    """The test score, and the least time of three whole fits, or of fewer if they are long."""
     x, test_x, y, test_y = split
     seconds = []
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        for _ in range(3):
+        while len(seconds) < 3 and sum(seconds) < 1.5:
             start = time.perf_counter()
             model.fit(x, y)
             seconds.append(time.perf_counter() - start)

@@ -174,7 +174,7 @@ def derivative(activation: AnyActivation, backend: Backend, h: Array) -> Array:
 def both(
     activation: AnyActivation, backend: Backend, h: Array, slopes: bool
 ) -> tuple[Array, Array]:
-    """φ(h), and φ′(h) or perhaps None without `slopes`. That choice does not change φ's rounding."""
+    """φ(h), rounded alike in either case, and with `slopes` φ′(h). It may overwrite h."""
     if isinstance(activation, str):
         compiled = backend.compiled_activation(BUILTINS[activation].kind, h)
         if compiled is not None:

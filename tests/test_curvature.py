@@ -134,8 +134,8 @@ def test_the_callback_sees_each_epoch_and_can_stop():
 def test_the_vector_sigmoids(name):
     h = np.geomspace(1e-300, 300, 3000) * np.resize([1, -1], 3000)
     h, phi = np.r_[h, np.linspace(-40, 40, 999), 1e300, -np.inf, np.nan], activations.resolve(name)
-    value, slope = np.empty((2, len(h)))
-    sigmoid(getattr(rules, name.upper()), h, value, slope)
+    value, slope = h.copy(), np.empty(len(h))
+    sigmoid(getattr(rules, name.upper()), value, slope)
     assert_allclose(value, phi.value(h), rtol=2e-15)
     assert_allclose(slope[:-3], phi.derivative(h[:-3]), rtol=2e-15)
     assert_array_equal(slope[-3:], [0, 0, np.nan])

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import ngd_xp as ngd
+from ngd_xp import estimators
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,6 +16,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_page(page):
     text = page.read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    for figure in re.findall(r"\]\(([\w/.-]+\.(?:png|svg))\)", text):
+        assert (page.parent / figure).is_file()
     for target, anchor in re.findall(r"\]\(([\w/.-]+\.md)(?:#([\w-]+))?\)", text):
         linked = (page.parent / target).read_text(encoding="utf-8")
         headings = re.findall(r"^#+ (.*)", linked, re.MULTILINE)
@@ -22,6 +25,7 @@ def test_page(page):
 
 
 def test_every_public_name_is_in_the_manual():
-    text = (ROOT / "docs" / "interface.md").read_text(encoding="utf-8")
-    for name in (*ngd.__all__, *ngd.optim.__all__, *ngd.paper.__all__):
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    modules = (ngd, ngd.dynamics, estimators, ngd.optim, ngd.paper, ngd.preprocessing, ngd.singular)
+    for name in (name for module in modules for name in module.__all__):
         assert re.search(rf"[`.]{name}\b", text), name

@@ -37,9 +37,8 @@ def _decay(x: float) -> tuple[float, float]:
 
 def _build(stamp: str) -> Kernel:
     @kernel
-    def sigmoid(
-        kind: int, h: NDArray[np.floating], value: NDArray[np.floating], slope: NDArray[np.floating]
-    ) -> None:
+    def sigmoid(kind: int, h: NDArray[np.floating], slope: NDArray[np.floating]) -> None:
+        """Overwrite h with the values."""
         _ = stamp  # in the key of the disk cache
         steep = 2.0 if kind == TANH else 1.0
         gain = 1.0 if kind == LOGISTIC else 2 * steep
@@ -48,7 +47,7 @@ def _build(stamp: str) -> Kernel:
             e, less_one = _decay(-steep * abs(x))
             share = 1 / (1 + e)
             odd = math.copysign(less_one * share, x)
-            value[at] = (share if x > 0 else e * share) if kind == LOGISTIC else odd
+            h[at] = (share if x > 0 else e * share) if kind == LOGISTIC else odd
             slope[at] = gain * e * share * share
 
     return sigmoid

@@ -120,8 +120,8 @@ class NumpyBackend(Backend):
 
         if kind not in sigmoids.KINDS:
             return None
-        value, slope = np.empty((2, *h.shape), h.dtype)
-        sigmoids.sigmoid(kind, _plain(h).ravel(), value.ravel(), slope.ravel())
+        value, slope = _plain(h), np.empty(h.shape, h.dtype)
+        sigmoids.sigmoid(kind, value.ravel(), slope.ravel())
         return value, slope
 
     def compiled_core(self, arrays: tuple[Array, ...], starts: tuple[int, ...], size: int) -> Array:

@@ -223,7 +223,7 @@ class Backend:
         return self.xp.concat([self.ravel(weights), tail], axis=-1)
 
     def compiled_activation(self, kind: int, h: Array) -> tuple[Array, Array] | None:
-        """φ(h) and φ′(h) of a built-in activation from one kernel, or None if there is none."""
+        """φ(h) and φ′(h) from a kernel, which may overwrite h, or None if there is none."""
         return None
 
     def compiled_core(self, arrays: tuple[Array, ...], starts: tuple[int, ...], size: int) -> Array:

@@ -34,7 +34,8 @@ def stack_inputs(x: Array, layout: Layout, backend: Backend) -> tuple[Array, tup
 
 def _drive(parts: Parts, backend: Backend, x: Array, fixed: Array) -> Array:
     """The units' inputs h, (B, N, m)."""
-    h = backend.gather(backend.matmul(x, backend.transposed(parts.W))) + parts.b[:, None, :]
+    h = backend.gather(backend.matmul(x, backend.transposed(parts.W)))
+    h += parts.b[:, None, :]
     if fixed is not None:
         h += fixed
     return h
@@ -185,11 +186,21 @@ class Data:
         return predict(self._on_x(parts), activation, self.backend, self.x, self.fixed)
 
     def evaluate(
-        self, parts: Parts, activation: AnyActivation, layout: Layout, *, slopes: bool = True
+        self,
+        parts: Parts,
+        activation: AnyActivation,
+        layout: Layout,
+        *,
+        slopes: bool = True,
+        units: dict[str, Array] | None = None,
     ) -> Evaluation:
-        """One pass over the examples. Without `slopes` it skips the gradient."""
+        """One pass over the examples. Without `slopes` it skips the gradient.
+
+        `units` may hold the "slope" and "hidden" that `forward` has given for this W and b.
+        """
         backend, x, parts = self.backend, self.x, self._on_x(parts)
         extras = {x: getattr(self, x) for x in ("fixed", "weights") if getattr(self, x) is not None}
+        extras |= units or {}
         settings = (parts, activation, backend, self.loss, self.rows, slopes, tuple(extras))
         share = functools.partial(_share, *settings)
         if sharded(parts.W):
@@ -219,7 +230,11 @@ def _share(
 ) -> tuple[Array, ...]:
     """What these examples add to the means over `rows`, in the order of `Evaluation`."""
     xp, extras = backend.xp, dict(zip(names, arrays, strict=True))
-    slope, hidden, output = forward(parts, activation, backend, x, extras.get("fixed"), slopes)
+    if "hidden" in extras:
+        slope, hidden = extras["slope"], extras["hidden"]
+        output = hidden @ parts.a + parts.c[:, None, :]
+    else:
+        slope, hidden, output = forward(parts, activation, backend, x, extras.get("fixed"), slopes)
 
     def part(each: Array) -> Array:
         return each * (extras["weights"] / rows) if "weights" in extras else each / rows

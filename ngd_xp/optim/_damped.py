@@ -165,7 +165,7 @@ class DampedNaturalGradient:
             and "a" in net._layout.trained
         ):
             assert isinstance(objective, Table)
-            trial = refitted(trial, objective.data, damping, ridge)
+            trial = refitted(trial, objective, damping, ridge)
             trial_theta = flat(trial)
         tried = objective.evaluate(trial)
 

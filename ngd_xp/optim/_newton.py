@@ -7,11 +7,11 @@ from typing import NamedTuple
 from .._backend import Array
 from .._checks import fits
 from .._linalg import ConjugateGradients, Factor
-from .._network import Data, Evaluation, Perceptron, Tangent
+from .._network import Evaluation, Perceptron, Tangent
 from .._network._data import forward
 from .._whitening import emphasised
 from ._metric import Metric
-from ._objective import Model, Objective, Table
+from ._objective import Model, Objective, Table, flat
 
 _LEAST_CURVATURE = 1e-30
 # The data's matrix is formed if that takes few flops, or no more than an iteration would.
@@ -113,21 +113,44 @@ class Newton:
         )
 
 
-def refitted(net: Perceptron, data: Data, damping: Array, ridge: Array) -> Perceptron:
+def refitted(net: Perceptron, table: Table, damping: Array, ridge: Array) -> Perceptron:
     """`net` after a damped Newton step in a and c alone, in which squared error is quadratic.
 
-    It costs about one pass, and brings a step back to the floor of a curved valley.
+    That brings a step back to the floor of a curved valley. The same pass evaluates the result.
     """
-    backend, xp, layout, parts = net._backend, net._backend.xp, net._layout, net._parts
-    _, hidden, output = forward(parts, net.activation, backend, data.x, data.fixed, slopes=False)
-    free = float("c" in layout.trained)
-    features = xp.concat([hidden, xp.full_like(hidden[..., :1], free)], axis=-1)
-    features = backend.cast(emphasised(backend, features, data.weights)).mT
-    errors = backend.cast(emphasised(backend, output - data.z, data.weights)).mT
+    backend, xp, layout, parts, data = (
+        net._backend,
+        net._backend.xp,
+        net._layout,
+        net._parts,
+        table.data,
+    )
+    slope, hidden, output = forward(parts, net.activation, backend, data.x, data.fixed, slopes=True)
+    constant = xp.full_like(output[..., :1], float("c" in layout.trained))
+    units, rest = (
+        backend.cast(emphasised(backend, each, data.weights)).mT
+        for each in (hidden, xp.concat([constant, output - data.z], axis=-1))
+    )
+    cross = backend.inner(rest, units)
+    # The means of (φ, 1, error) times (φ, 1).
+    moments = xp.concat(
+        [
+            xp.concat([backend.inner(units, units), cross[:, :1, :].mT], axis=-1),
+            xp.concat([cross, backend.inner(rest, rest[:, :1, :])], axis=-1),
+        ],
+        axis=1,
+    )
+    moments, size = moments / data.rows, layout.m + 1
     readout = backend.cast(xp.concat([parts.a, parts.c[:, None, :]], axis=1)).mT
     pull = 0 * damping if ridge is None else ridge[:, layout.span("a").start]
     pull = pull[:, None, None] * backend.put([1.0] * layout.m + [0.0])
-    H = backend.inner(features, features) / data.rows + pull * backend.eye(layout.m + 1)
-    gradient = backend.inner(errors, features) / data.rows + pull * readout
+    H, gradient = (
+        moments[:, :size, :] + pull * backend.eye(size),
+        moments[:, size:, :] + pull * readout,
+    )
     readout = readout - Factor.of(backend, H, xp.linalg.diagonal(H), damping, 1).solve(gradient)
-    return net._with_parts(parts._replace(a=readout[..., :-1].mT, c=readout[..., -1]), net.dtype)
+    net = net._with_parts(parts._replace(a=readout[..., :-1].mT, c=readout[..., -1]), net.dtype)
+    net = net._with_flat(flat(net))  # laid out as a resumed run will have it, to round alike
+    known = {"slope": slope, "hidden": hidden}
+    table.remember(net, data.evaluate(net._parts, net.activation, layout, units=known))
+    return net
