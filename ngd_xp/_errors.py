@@ -16,7 +16,7 @@ class SingularFisherError(np.linalg.LinAlgError):
 
 
 class ConvergenceError(np.linalg.LinAlgError):
-    """Conjugate gradients did not reach the tolerance, or a flow stalled. The message says where."""
+    """Conjugate gradients did not reach the tolerance, or a flow stalled."""
 
 
 class IllConditionedWarning(RuntimeWarning):

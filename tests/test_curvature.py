@@ -160,3 +160,9 @@ def test_the_vector_sigmoids(name):
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         ngd.train(**{"net": ngd.Perceptron([[1.0], [0.0]]), "x": np.eye(2), "z": [1, 2]} | options)
+
+
+def test_a_result_does_not_keep_the_table():
+    student, x, z = problem(draw(3, 1), rows=20)
+    result = ngd.train(ngd.Perceptron(**student), x, z, optimizer=Damped(matrix="auto"))
+    assert result.state.optimizer.newton is None

@@ -1,5 +1,6 @@
 """Epochs: the record of the loss, the stopping rule, and the result."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 
 from .._backend import Array
 from .._errors import DivergenceError, warning_once
+from ..optim._damped import DampedState
 from ..optim._objective import Examples, Model, flat
 from ._learner import Learner
 from ._progress import Progress
@@ -191,6 +193,8 @@ class Run:
         elif interruption:
             rest = f" and {batches} of the stream's batches" if batches else ""
             reason = f"Stopped by {interruption}. This is the run after {_epochs(count - 1)}{rest}."
+        if isinstance(optimizer, DampedState):  # the rest of it would keep the table alive
+            optimizer = copy.copy(optimizer)
         state = State(
             run=State.describe(net, plan.optimizer),
             optimizer=optimizer,

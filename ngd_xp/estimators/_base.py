@@ -19,6 +19,7 @@ from .._checks import as_count, as_number
 from .._network import Data, Perceptron
 from .._train import TrainResult, train
 from ..optim import DampedNaturalGradient
+from ..optim._evidence import FIRST_DECAY
 from ._monitor import Monitor
 from ._online import one_pass
 from ._scaling import Floats, Scaling, from_raw, to_raw
@@ -27,7 +28,6 @@ FLOATS = (np.float64, np.float32)
 
 _IDENTITY = Activation(np.positive, np.ones_like)
 _FIRST_DAMPING = 0.01
-_ONLINE_ALPHA = 0.1  # for "evidence", which needs a whole table, unless a fit has found one
 
 
 class Table(NamedTuple):
@@ -244,7 +244,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             table = _checked_table(*self._encode(X, y, first, classes), sample_weight)
             if first:
                 self.loss_curve_, self._online, self._seen = [], None, np.zeros(2)
-                self.alpha_ = _ONLINE_ALPHA
+                self.alpha_ = FIRST_DECAY
                 self.validation_scores_ = self.best_validation_score_ = None
             # The network stays as it is while the scalings move, so a poor first one does no harm.
             net, scaled = self._start(table, first, rng), self._scalings(table, extend=not first)

@@ -1,11 +1,13 @@
 """The default optimizer: full-batch natural gradient that adapts its damping."""
 
+import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from .._backend import Array, on_device, rules, sharded
 from .._checks import as_number
 from .._network import Evaluation
+from ._evidence import FIRST_DECAY, guess_determined, reestimated
 from ._metric import within_range
 from ._newton import Newton, Step, refitted
 from ._objective import Function, Model, Objective, Table, as_objective, flat
@@ -14,12 +16,6 @@ _MATRICES = ("fisher", "gauss-newton", "auto")
 _LEAST_DAMPING, _MOST_DAMPING = 1e-12, 1e30
 # "auto" gives up on G after this many steps that gave under half the decrease it predicted.
 _DOUBTS = 2
-_FIRST_DECAY, _LEAST_DECAY, _MOST_DECAY = 0.1, 1e-12, 1e6
-# MacKay's rule takes the fitted hidden units as given, and so overfits small tables. Of the factors
-# 1, 2, 3 and 5, the last did best on those tried. The limit on α/σ² keeps a weak signal alive.
-_CAUTION, _MOST_PRECISION = 5.0, 20.0
-_DECAY_RISE, _DECAY_FALL = 1.5, 4.0  # the most that the evidence rule moves it in a step
-_RISES = 25  # after so many it only falls, or the fit and α could circle each other for ever
 
 
 class DampedState(NamedTuple):
@@ -36,6 +32,14 @@ class DampedState(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DampedState, self[:5]
+
+
+class _Trial(NamedTuple):
+    net: Model
+    answer: Evaluation
+    kept: Array
+    quality: Array  # q
+    determined: Array  # γ, if the evidence rule needs it
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ class DampedNaturalGradient:
     def init(self, net: Model) -> Any:
         """The first damping, for each network."""
         zeros = net._backend.zeros((net._layout.count,))
-        return DampedState(zeros + self.damping, zeros + 2, zeros + _FIRST_DECAY, zeros, zeros)
+        return DampedState(zeros + self.damping, zeros + 2, zeros + FIRST_DECAY, zeros, zeros)
 
     def _decay(self, state: DampedState) -> Array:
         """α, (B,)."""
@@ -121,61 +125,51 @@ class DampedNaturalGradient:
         return objective.penalty * (self._decay(state) / objective.data.mass)[:, None]
 
     def _step(self, state: DampedState, objective: Any, gradient: Array, ridge: Array) -> Step:
-        backend, layout, count = (
-            state.net._backend,
-            state.net._layout,
-            self.weight_decay == "evidence",
-        )
+        backend, count = state.net._backend, self.weight_decay == "evidence"
         newton: Newton = state.newton
-        asked = (gradient, state.damping, ridge)
-        if self.matrix != "auto":
-            return (newton.by_fisher if self.matrix == "fisher" else newton.by_data)(*asked, count)
-        trusted = state.doubts < _DOUBTS
+        asked = (backend.cast(gradient), state.damping, ridge)
+        if self.matrix == "fisher":
+            return newton.by_fisher(gradient, state.damping, ridge, count)
+        trusted = (state.doubts < _DOUBTS) & (self.matrix == "auto")
         always, never = backend.all_true([trusted, ~trusted])
         if never:
             return newton.by_data(*asked, count)
-        # G lasts only where rows far outnumber parameters. There α matters little, so γ is a guess.
-        live = backend.xp.sum(backend.cast(objective.penalty > 0), axis=-1)
-        guess = backend.xp.minimum(0 * live + objective.data.mass * layout.p, live) / 2
-        step = Step(newton.by_fisher(*asked, False).change, guess if count else None)
+        guess = guess_determined(state.net, objective) if count else None
+        step = Step(newton.by_fisher(*asked, False).change, guess)
         if always:
             return step
         steps = zip(step, newton.by_data(*asked, count), strict=True)
         return Step(*(_choose(backend.xp, trusted, *each) for each in steps))
 
+    def _trial(self, state: DampedState, objective: Any) -> _Trial:
+        net, backend, answer = state.net, state.net._backend, state.answer
+        theta, ridge = flat(net), self._ridge(objective, state)
+        old = backend.cast(theta)
+        gradient = answer.gradient if ridge is None else backend.cast(answer.gradient) + ridge * old
+        step, determined = self._step(state, objective, gradient, ridge)
+        net = net._with_flat(theta - backend.cast(step, theta.dtype))
+        linear = objective.loss == rules.SQUARED and self.matrix != "fisher"
+        if linear and "a" in net._layout.trained:
+            net = refitted(net, objective, state.damping, ridge)
+        tried = objective.evaluate(net)
+        decrease = backend.cast(answer.loss) - backend.cast(tried.loss)
+        if ridge is not None:
+            new = backend.cast(flat(net))
+            decrease += backend.vecdot(ridge * (old - new), old + new) / 2
+        predicted = backend.vecdot(step, backend.cast(gradient) + state.damping[:, None] * step) / 2
+        quality = backend.at_least(decrease, 0.0) / backend.at_least(predicted, 1e-300)
+        return _Trial(net, tried, (decrease > 0) & within_range(net), quality, determined)
+
     @on_device
     def update(self, net: Model, state: Any, objective: Function) -> tuple[Model, Any]:
         """Try one step."""
-        backend, xp, objective = net._backend, net._backend.xp, as_objective(objective)
+        backend, xp, table = net._backend, net._backend.xp, as_objective(objective)
         if state.net is not net:
-            state = state._replace(net=net, answer=objective.evaluate(net), newton=None)
-        state = state._replace(newton=state.newton or Newton(net, objective, state.answer))
+            state = state._replace(net=net, answer=table.evaluate(net), newton=None)
+        state = state._replace(newton=state.newton or Newton(net, table, state.answer))
         damping, growth, decay, doubts, rises, _, answer, newton = state
-        theta, ridge, gradient = flat(net), self._ridge(objective, state), answer.gradient
-        if ridge is not None or self.matrix != "fisher":
-            gradient = backend.cast(gradient) + (
-                0 if ridge is None else ridge * backend.cast(theta)
-            )
-        step, determined = self._step(state, objective, gradient, ridge)
-        trial_theta = theta - backend.cast(step, theta.dtype)
-        trial = net._with_flat(trial_theta)
-        if (
-            self.matrix != "fisher"
-            and objective.loss == rules.SQUARED
-            and "a" in net._layout.trained
-        ):
-            assert isinstance(objective, Table)
-            trial = refitted(trial, objective, damping, ridge)
-            trial_theta = flat(trial)
-        tried = objective.evaluate(trial)
+        trial, tried, kept, quality, determined = self._trial(state, table)
 
-        decrease = backend.cast(answer.loss) - backend.cast(tried.loss)
-        if ridge is not None:
-            old, new = backend.cast(theta), backend.cast(trial_theta)
-            decrease += backend.vecdot(ridge * (old - new), old + new) / 2
-        predicted = backend.vecdot(step, backend.cast(gradient) + damping[:, None] * step) / 2
-        kept = (decrease > 0) & within_range(trial)
-        quality = backend.at_least(decrease, 0.0) / backend.at_least(predicted, 1e-300)
         shrink = backend.at_least(1 - (2 * backend.at_most(quality, 1.0) - 1) ** 3, 1 / 3)
         damping = backend.at_least(damping * xp.where(kept, shrink, growth), _LEAST_DAMPING)
         damping = backend.at_most(damping, _MOST_DAMPING)
@@ -183,17 +177,13 @@ class DampedNaturalGradient:
         doubts = doubts + backend.cast(~(quality > 0.5))
 
         if backend.read(xp.any(kept)):
-            net, newton = net._with_flat(_choose(xp, kept, trial_theta, theta)), None
-            answer = Evaluation(
-                *(_choose(xp, kept, *each) for each in zip(tried, answer, strict=True))
-            )
-            if determined is not None:
-                assert isinstance(objective, Table)
-                wanted = _by_evidence(net, objective, answer, determined, decay)
-                moves = kept & ((wanted < decay) | (rises < _RISES))
-                rises = rises + backend.cast(moves & (wanted > decay))
-                decay = xp.where(moves, wanted, decay)
-        objective.remember(net, answer)
+            choose = functools.partial(_choose, xp, kept)
+            net, newton = net._with_flat(choose(flat(trial), flat(net))), None
+            answer = Evaluation(*map(choose, tried, answer))
+            if determined is not None and isinstance(table, Table):
+                new = reestimated(net, table, answer.loss, determined, decay, rises)
+                decay, rises = map(choose, new, (decay, rises))
+        table.remember(net, answer)
         return net, DampedState(damping, growth, decay, doubts, rises, net, answer, newton)
 
 
@@ -201,21 +191,3 @@ def _choose(xp: Any, which: Array, first: Array, second: Array) -> Array:
     if first is None:
         return None
     return xp.where(which[:, None] if first.ndim > 1 else which, first, second)
-
-
-def _by_evidence(
-    net: Model, table: Table, answer: Evaluation, determined: Array, decay: Array
-) -> Array:
-    """α = σ²γ/‖w‖², where the data determine γ weights and leave the rest to estimate σ² by."""
-    backend, xp, theta = net._backend, net._backend.xp, net._backend.cast(flat(net))
-    sizes, mass = net._layout.sizes, table.data.mass
-    biases = sum(sizes[part] for part in "bc" if part in net._layout.trained)
-    # The biases are free, but those of idle units are not determined.
-    weights = xp.maximum(determined - biases, determined / 2)
-    energy = backend.at_least(backend.vecdot(table.penalty * theta, theta), 1e-300)
-    wanted = backend.at_most(_CAUTION * weights / energy, _MOST_PRECISION)
-    if table.loss == rules.SQUARED:
-        spare = backend.at_least(mass * net._layout.p - determined, 1e-3)
-        wanted = wanted * 2 * mass * backend.cast(answer.loss) / spare
-    wanted = xp.minimum(xp.maximum(wanted, decay / _DECAY_FALL), decay * _DECAY_RISE)
-    return backend.at_most(backend.at_least(wanted, _LEAST_DECAY), _MOST_DECAY)
