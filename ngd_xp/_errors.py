@@ -40,7 +40,7 @@ class DivergenceError(FloatingPointError):
         self.net = net
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.step, self.net)
+        return type(self), (str(self), self.step, self.net), vars(self)
 
 
 class SingularStepError(DivergenceError, SingularFisherError):

@@ -240,6 +240,7 @@ X, Z = np.ones((2, 1)), np.ones((2, 2))
     [
         ({"z": None}, TypeError, "Pass the targets as z"),
         ({"x": [X, X], "z": None}, TypeError, "item 0 is a ndarray"),
+        ({"x": [(X, Z, [0, 0])], "z": None}, ValueError, "positive weight"),
         ({"x": [], "z": None}, ValueError, "no examples"),
         ({"x": iter([(X, Z)]), "z": None, "epochs": 2}, ValueError, "read again"),
         ({"x": [(X, Z)], "z": None, "optimizer": None}, ValueError, "full batch; got a stream"),
@@ -278,3 +279,63 @@ def test_each_network_gets_its_own_order(arrays, shared):
     result = ngd.train(net, *data, optimizer=GradientDescent(1), batch_size=1, epochs=1, rng=0)
     orders = np.random.default_rng(0).permuted(np.tile(np.arange(9), (6, 1)), axis=1)
     assert_allclose(arrays.get(result.net.c), z[..., 0] + orders[:, -1])
+
+
+def test_a_ruined_run_on_a_stream_has_not_converged():
+    student, x, z = problem(draw(3, 1, "W"), rows=40)
+    result = ngd.train(
+        ngd.Perceptron(**student), pieces(x, z, 1), optimizer=GradientDescent(1e9), epochs=50
+    )
+    assert not result.converged
+    assert result.reason.startswith("Diverged")
+
+
+def test_a_resumed_stream_stops_where_the_unbroken_one_does():
+    _, x, z = problem(draw(3, 1, "W"), rows=40)
+    net = ngd.Perceptron(**draw(3, 1, "W", batch=(3,), seed=1))
+    fit = functools.partial(ngd.train, optimizer=GradientDescent(0.1), batch_size=1, tol=1e-2)
+    whole, part = (fit(net, pieces(x, z, 20), epochs=epochs) for epochs in (200, 1))
+    for _ in whole.loss:
+        part = fit(part.net, pieces(x, z, 20), state=part.state)
+    assert part.converged.all()
+    assert_array_equal(part.net.W, whole.net.W)
+    assert (fit(part.net, pieces(x, -z, 20), state=part.state).net.W != whole.net.W).all()
+
+
+def test_a_network_that_has_stopped_cannot_fail_the_rest():
+    """The first has no signal and stops at once. Left to run, its inverse would overflow."""
+    x = np.random.default_rng(0).normal(size=(2, 40, 2)) * [[[0]], [[1]]]
+    adaptive = AdaptiveNaturalGradient(1e-4, epsilon=0.2, damping=0)
+    net = ngd.Perceptron(np.full((2, 2, 1), 0.1))
+    result = ngd.train(
+        net, x, np.tanh(x[..., 0]), optimizer=adaptive, batch_size=1, epochs=100, rng=0
+    )
+    assert result.converged.tolist() == [True, False]
+
+
+def test_the_last_update_of_a_stream_is_checked_and_the_error_pickles_whole():
+    net, stream = ngd.Perceptron([[1.0]], c=0.0), [(X, Z[0])]
+    with pytest.raises(ngd.DivergenceError) as whole:
+        ngd.train(net, stream * 200, optimizer=GradientDescent(100))
+    with pytest.raises(ngd.DivergenceError) as cut:
+        ngd.train(net, stream * whole.value.step, optimizer=GradientDescent(100))
+    error = pickle.loads(pickle.dumps(cut.value))
+    assert_array_equal(error.net.parameters, whole.value.net.parameters)
+    assert error.result.reason.startswith("Stopped by DivergenceError")
+
+
+def test_descent_serves_as_a_part_of_ones_own_optimizer():
+    class Counting(GradientDescent):
+        def init(self, net):
+            return (step for step in range(9))
+
+        def update(self, net, state, objective):
+            return super().update(net, np.ones(2), lambda _: (None, np.ones(1)))[0], state
+
+    result = ngd.train(
+        ngd.Perceptron(np.ones((3, 1, 1))), X, Z[0], optimizer=Counting(0.25), epochs=2
+    )
+    result = pickle.loads(pickle.dumps(result))
+    assert_array_equal(result.net.parameters, np.full((3, 1), 0.5))
+    with pytest.raises(ValueError, match="could not be pickled"):
+        ngd.train(result.net, X, Z[0], optimizer=Counting(0.25), state=result.state)

@@ -4,13 +4,23 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .._backend import Array, sharded
+from .._backend import Array, sharded, slabs
 from .._errors import DivergenceError
 from ..optim._objective import Examples, Model, Table, flat
 from ._compiled import loop_for
 
 _BY_HAND = 16  # updates that the optimizer makes itself, once a compiled loop has declined one
+
+
+def _shuffled(count: int, rows: int, rng: np.random.Generator) -> NDArray[np.intp]:
+    """An order for each network, made in pieces between which Python sees Ctrl-C."""
+    orders = np.empty((count, rows), np.intp)
+    for some in slabs(count, max(1, 2**20 // rows)):
+        orders[some] = np.arange(rows)
+        rng.permuted(orders[some], axis=1, out=orders[some])
+    return orders
 
 
 class Learner:
@@ -74,7 +84,7 @@ class Learner:
                 )
         order = np.arange(rows)[None, :]
         if rng is not None and size < rows:  # one order for all would tie their noise together
-            order = rng.permuted(np.tile(order, (self.net._layout.count, 1)), axis=1)
+            order = _shuffled(self.net._layout.count, rows, rng)
         at = by_hand = 0
         while at < rows:
             used = 0

@@ -1,5 +1,6 @@
 """What `train` returns, and what it needs to go on from there."""
 
+import pickle
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from ..optim._objective import Model, flat
 
 Draws = tuple[type[Any], Any]  # a bit generator's class and state
 
+_LOST = "the optimizer's state could not be pickled"
 _ROUNDINGS = 256  # by so many epsilons, two machines or libraries may differ in one result
 
 
@@ -60,6 +62,8 @@ class State:
 
     @classmethod
     def checked(cls, state: Any, net: Model, optimizer: Any) -> "State | None":
+        if isinstance(state, str) and state == _LOST:
+            raise ValueError(f"This run cannot go on, as {_LOST}. Leave state out to start afresh.")
         if state is not None and not isinstance(state, cls):
             raise TypeError(
                 f"state must be the .state of an earlier result of train; got "
@@ -121,3 +125,12 @@ class TrainResult:
     reason: str
     rank: Array
     state: Any = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A user's optimizer may have a state that does not pickle. The rest must.
+        if isinstance(self.state, State) and not self.state.run.built_in:
+            try:
+                pickle.dumps(self.state.optimizer)
+            except (TypeError, AttributeError, pickle.PicklingError):
+                return vars(self) | {"state": _LOST}
+        return vars(self)

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._backend import Array
 from .._errors import DivergenceError, warning_once
+from ..optim._adaptive import AdaptiveState
 from ..optim._damped import DampedState
 from ..optim._objective import Examples, Model, flat
 from ._learner import Learner
@@ -19,6 +20,7 @@ from ._result import Draws, State, TrainResult, mark
 _WINDOW = 10  # epochs over which the stopping rule compares the loss
 # A final loss above the first times this is no rounding error, or no noise of minibatches.
 _WORSE, _WORSE_ONLINE = 1.001, 2.0
+_BASELINE_ROWS = 100  # of a stream, on which the start is measured for that
 
 Stream = Callable[[Callable[[], Model]], Iterator[Examples]]
 
@@ -61,24 +63,31 @@ class Run:
         self._losses: list[Array] = []
         self._stacked = net._backend.zeros((0, net._layout.count))  # those that a result has held
         self._earlier: tuple[Array, ...] = ()  # the losses of the resumed run, before the first
-        self._worse: float | None = _WORSE
+        self._worse, self._streamed = _WORSE, False
+        self._first: Array = None  # the loss to stay under, where the first is no measure of it
         self._mark: _Mark | None = None
         self._ending: str | None = None
         self._export: Callable[[TrainResult], TrainResult]
 
-    def _shown(self, net: Model) -> Model:
+    def _shown(self, net: Model, kept: Model = None) -> Model:
+        """`net`, but for the networks that have stopped."""
         if self._mark is None or self._backend.all_true([~self._learner.done])[0]:
             return net
-        kept = self._backend.cast(flat(self._mark.net), net.dtype)
-        return net._with_flat(self._backend.xp.where(self._learner.done[:, None], kept, flat(net)))
+        theta = self._backend.cast(flat(kept or self._mark.net), net.dtype)
+        return net._with_flat(self._backend.xp.where(self._learner.done[:, None], theta, flat(net)))
 
-    def _settle(self, batches: int = 0) -> None:
+    def _settle(self, batches: int = 0, kept: Model = None) -> None:
         learner, draws = self._learner, mark(self._plan.rng)
-        net = self._shown(learner.net)
-        self._mark = _Mark(net, learner.state, learner.made, draws, len(self._losses), batches)
+        net, state = self._shown(learner.net, kept), learner.state
+        if net is not learner.net and self._mark and isinstance(state, AdaptiveState):
+            held = (learner.done[:, None, None], self._mark.state.inverse, state.inverse)
+            state = state._replace(inverse=self._backend.xp.where(*held))
+        self._mark = _Mark(net, state, learner.made, draws, len(self._losses), batches)
 
     def _recent(self, count: int) -> tuple[Array, ...]:
-        return (*self._earlier, *self._losses[max(0, count - _WINDOW - 1) : count])[-_WINDOW - 1 :]
+        # A resumed run's first loss repeats the last of the earlier ones, or is on one pair alone.
+        own = self._losses[max(1 if self._earlier else 0, count - _WINDOW - 1) : count]
+        return (*self._earlier, *own)[-_WINDOW - 1 :]
 
     def _judge(self) -> None:
         xp, recent = self._backend.xp, self._recent(len(self._losses))
@@ -87,19 +96,25 @@ class Run:
             spread = xp.max(window, axis=0) - xp.min(window, axis=0)
             self._learner.done = spread <= self._plan.tol * recent[-1]
 
-    def _epochs(self, epoch: Callable[[], Array], *, online: bool) -> None:
-        learner, backend = self._learner, self._backend
-        for _ in range(self._plan.epochs):
+    def _epochs(self, epoch: Callable[[], Array], was_done: Array = None) -> None:
+        """Networks marked in `was_done` stay as they began, if an epoch confirms their loss."""
+        learner, backend, plan = self._learner, self._backend, self._plan
+        for _ in range(plan.epochs):
             if backend.all_true([learner.done])[0]:
                 break
-            if online:  # a network that has stopped must not drift into a singular matrix
-                learner.net = self._shown(learner.net)
+            assert self._mark is not None
+            start = self._mark.net
+            if not getattr(plan.optimizer, "_whole_table", False):
+                # A network that has stopped must not drift on, into a singular matrix.
+                learner.net, learner.state = start, self._mark.state
             latest = epoch()
-            last = backend.cast(self._losses[-1], latest.dtype)
+            last = backend.cast(self._recent(len(self._losses))[-1], latest.dtype)
+            if was_done is not None:
+                learner.done, was_done = was_done & (abs(latest - last) <= plan.tol * last), None
             self._losses.append(backend.xp.where(learner.done, last, latest))
-            self._settle()
+            self._settle(kept=start)
             self._judge()
-            if self._plan.callback and self._plan.callback(self._export(self._result("running"))):
+            if plan.callback and plan.callback(self._export(self._result("running"))):
                 self._ending = "the callback"
                 break
 
@@ -114,7 +129,7 @@ class Run:
         self._worse = _WORSE_ONLINE if online else _WORSE
         self._losses.append(learner.measure(examples, slopes=not online))
         if resumed and resumed.same_loss(self._backend, self._losses[0]):
-            self._earlier = resumed.recent[:-1]
+            self._earlier = resumed.recent
             self._judge()
         elif resumed:  # the data or the network are new, so what was known of the loss is void
             self._resumed = None
@@ -132,14 +147,17 @@ class Run:
 
         total, unit = (plan.epochs * examples.rows, "row") if online else (plan.epochs, "epoch")
         with Progress(plan.progress, total, unit) as bar:
-            self._epochs(epoch, online=online)
+            self._epochs(epoch)
 
     def on_stream(self, stream: Stream) -> None:
-        learner, self._worse = self._learner, None
-        self._earlier = self._resumed.recent[:-1] if self._resumed else ()
+        learner, backend, start = self._learner, self._backend, self._learner.net
+        self._worse, self._streamed = _WORSE_ONLINE, True
+        self._earlier = self._resumed.recent if self._resumed else ()
         waiting = stream(lambda: learner.net)
         first = next(waiting)
         self._losses.append(learner.measure(first, slopes=False))
+        self._judge()  # on the earlier losses, which may have been on another stream
+        was_done, learner.done = learner.done, backend.xp.zeros_like(learner.done)
         self._settle()
         passes = itertools.chain(
             [itertools.chain(iter([first]), waiting)],
@@ -150,13 +168,19 @@ class Run:
         def epoch() -> Array:
             total, rows = 0.0, 0
             for number, examples in enumerate(next(passes), 1):
+                if not self._resumed and len(self._losses) == 1 and rows < _BASELINE_ROWS:
+                    loss, share = examples.evaluate(start, slopes=False).loss, examples.rows
+                    self._first = (self._first * rows + backend.cast(loss) * share) / (rows + share)
                 learner.net = widened(learner.net, examples.dtype)
                 total, rows = total + self._go_through(examples, bar), rows + examples.rows
                 self._settle(number)
-            return self._backend.cast(total / rows, learner.net.dtype)
+            # No later update will vouch for the last one.
+            learner.measure(examples.take(np.full((1, 1), examples.rows - 1)), slopes=False)
+            return backend.cast(total / rows, learner.net.dtype)
 
+        self._first = backend.cast(self._losses[0])
         with Progress(self._plan.progress, None, "row") as bar:
-            self._epochs(epoch, online=True)
+            self._epochs(epoch, was_done)
 
     def finish(
         self, work: Callable[[], None], export: Callable[[TrainResult], TrainResult] = lambda x: x
@@ -182,9 +206,12 @@ class Run:
         new = [loss[None, :] for loss in self._losses[self._stacked.shape[0] : count]]
         losses = xp.concat([backend.cast(rows, net.dtype) for rows in (self._stacked, *new)])
         self._stacked = backend.copy(losses, losses.dtype)
-        first = self._resumed.first if self._resumed else losses[0, :]
+        first = losses[0, :] if self._first is None else backend.cast(self._first, net.dtype)
+        first = self._resumed.first if self._resumed else first
         # A step that saturates every unit also leaves a loss that no longer changes.
-        worse = losses[-1, :] > (self._worse or xp.inf) * backend.at_least(first, 0.0)
+        worse = losses[-1, :] > self._worse * backend.at_least(first, 0.0)
+        if self._streamed:  # until it settles, a stream's loss also follows its changing examples
+            worse = worse & self._learner.done
         converged = self._learner.done & ~worse
         counts = backend.read(xp.sum(backend.cast(xp.stack([converged, worse])), axis=1))
         reason = _reason(int(counts[0]), int(counts[1]), layout.count, plan.tol, plan.epochs)

@@ -211,7 +211,10 @@ def _batches(stream: Iterable[Any], loss: int, current: Callable[[], Model]) -> 
         except (TypeError, ValueError) as error:
             raise type(error)(f"In item {number} of the stream: {error}") from None
         if data.rows:
-            found = True
+            found = found or not weights or not net._backend.all_true([data.weights == 0])[0]
             yield Table(data)
     if not found:
-        raise ValueError("The stream gave no examples. An iterator that was read before is empty.")
+        raise ValueError(
+            "The stream gave no examples, or none with a positive weight. An iterator that was "
+            "read before is empty."
+        )

@@ -36,5 +36,6 @@ class GradientDescent:
     @on_device
     def update(self, net: Model, state: Any, objective: Function) -> tuple[Model, Any]:
         """One step."""
-        made, gradient = state or 0, as_objective(objective).evaluate(net).gradient
+        made = state if isinstance(state, int) else 0  # a subclass may pass a state of its own
+        gradient = as_objective(objective).evaluate(net).gradient
         return moved(net, gradient, float(rates("rate", self.rate, made, 1)[0])), made + 1

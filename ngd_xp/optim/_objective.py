@@ -80,10 +80,16 @@ class _Given(Objective):
         self._function = function
 
     def _evaluate(self, net: Model, slopes: bool) -> Evaluation:
-        (loss, gradient), xp, count = self._function(net), net._backend.xp, net._layout.count
-        return Evaluation(
-            xp.reshape(loss, (count,)), None, xp.reshape(gradient, (count, gradient.shape[-1]))
-        )
+        (loss, gradient), xp, layout = self._function(net), net._backend.xp, net._layout
+        if getattr(loss, "size", None) == layout.count or getattr(loss, "shape", 0) == layout.batch:
+            loss = xp.reshape(loss, (layout.count,))  # the online rules take any, or None
+        elif isinstance(loss, float | int):
+            loss = net._backend.zeros((layout.count,)) + loss
+        if not hasattr(gradient, "shape"):
+            gradient = net._backend.put(gradient, net.dtype)
+        d = flat(net).shape[-1]
+        gradient = xp.reshape(xp.broadcast_to(gradient, (*layout.batch, d)), (layout.count, d))
+        return Evaluation(loss, None, gradient)
 
 
 def as_objective(function: Function) -> Objective:
