@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 from sklearn import datasets
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import LinearRegression, RidgeCV
 from sklearn.model_selection import GridSearchCV
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
@@ -116,6 +116,47 @@ def test_a_small_noisy_table_is_not_overfitted(matrix):
     assert scores[0] > scores[1] - 0.02
 
 
+@unsettled
+@pytest.mark.parametrize(("rows", "columns"), [(300, 40), (30, 60), (5, 10)])
+def test_many_noisy_columns_fit_like_ridge_with_honest_bars(rows, columns):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows + 1000, columns))
+    y = x @ rng.normal(size=columns) / columns**0.5 + rng.normal(size=len(x))
+    ours, ridge = (
+        model.fit(x[:rows], y[:rows])
+        for model in (Regressor(4, random_state=0), RidgeCV(np.logspace(-2, 4, 13)))
+    )
+    mean, std = ours.predict(x[rows:], return_std=True)
+    assert rows < 10 or ours.score(x[rows:], y[rows:]) > ridge.score(x[rows:], y[rows:]) - 0.05
+    assert np.mean(abs(mean - y[rows:]) < 1.96 * std) > 0.85
+
+
+def test_a_few_rows_are_not_shrunk_to_a_constant():
+    x, y = datasets.load_iris(return_X_y=True)
+    assert Classifier(random_state=0).fit(x[::10], y[::10]).score(x, y) > 0.8
+
+
+def test_a_warm_start_recovers_from_a_huge_penalty():
+    x, y = table()
+    model = Regressor(6, alpha=1e4, warm_start=True, random_state=0).fit(x, y)
+    assert model.score(x, y) < 0.01
+    assert model.set_params(alpha=0.1).fit(x, y).score(x, y) > 0.99
+
+
+def test_an_outlying_row_does_not_rescale_a_fitted_model():
+    x, y = table()
+    model = Regressor(5, random_state=0).fit(x, y)
+    outlier = np.array([[0, 0, 100.0]])
+    assert model.partial_fit(outlier, model.predict(outlier)).score(x, y) > 0.99
+
+
+def test_a_coarse_float32_column_still_counts():
+    x, y = table()
+    x[:, 0] = 1.7e9 + 500 * x[:, 0]
+    x = x.astype(np.float32)
+    assert Regressor(5, random_state=0).fit(x, y).score(x, y) > 0.98
+
+
 @pytest.mark.parametrize("units", [5, pytest.param(16, marks=pytest.mark.slow)])
 def test_intervals_cover_the_truth(units):
     covered = []
@@ -202,7 +243,7 @@ def test_partial_fit_on_batches_that_lack_classes():
     model, rng = Classifier(4, random_state=0), np.random.default_rng(0)
     for species in np.tile([0, 1, 2], 60):
         rows = rng.choice(np.flatnonzero(y == species), 8)
-        model.partial_fit(x[rows], y[rows], classes=[0, 1, 2])
+        model.partial_fit(x[rows], y[rows], [0, 1, 2])
     assert model.score(x, y) > 0.9
     before = model.predict_proba(x)
     with pytest.raises(ValueError, match=r"labels \[7\]"):

@@ -13,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
-from .._activations import Activation, check_activation
+from .._activations import Activation
 from .._backend import NUMPY
 from .._checks import as_count, as_number
 from .._network import Data, Perceptron
@@ -26,8 +26,9 @@ from ._scaling import Floats, Scaling, from_raw, to_raw
 
 FLOATS = (np.float64, np.float32)
 
-_IDENTITY = Activation(np.positive, np.ones_like)
 _FIRST_DAMPING = 0.01
+_DEAD = 1e-3  # a unit whose standardised weights are all smaller sits on a saddle
+_SETTLED_ROWS = 100  # after so many, `partial_fit` trusts its scaling
 
 
 class Table(NamedTuple):
@@ -90,6 +91,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
         self.verbose = verbose
 
     _loss: str
+    _settings: Any
 
     @abstractmethod
     def _encode(self, X: Any, y: Any, first: bool, classes: Any = None) -> tuple[Floats, Floats]:
@@ -130,13 +132,9 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
     def _start(self, table: Table, first: bool, rng: np.random.Generator) -> Perceptron:
         """A new network on standardised inputs, or the fitted one."""
         n, m, outputs = table.x.shape[1], self.hidden_units, table.z.shape[1:]
-        activation = (
-            _IDENTITY if self.activation == "identity" else check_activation(self.activation)
-        )
-        if first:
-            W, a = rng.normal(0, 0.5 / n**0.5, (n, m)), rng.normal(0, 1.5 / m**0.5, (m, *outputs))
-            parts = (W, a, rng.normal(0, 0.5, m), np.zeros(outputs))
-        else:
+        W, a = rng.normal(0, 0.5 / n**0.5, (n, m)), rng.normal(0, 1.5 / m**0.5, (m, *outputs))
+        parts = (W, a, rng.normal(0, 0.5, m), np.zeros(outputs))
+        if not first:
             parts = (self._net.W, self._net.a, self._net.b, self._net.c)
             if parts[1].shape != (m, *outputs):
                 raise ValueError(
@@ -144,7 +142,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
                     f"now ask for {(m, *outputs)}. Call fit with warm_start=False."
                 )
         dtype = table.x.dtype
-        return Perceptron(*(np.asarray(part, dtype) for part in parts), activation=activation)
+        return Perceptron(*(np.asarray(part, dtype) for part in parts), activation=self.activation)
 
     def _scalings(self, table: Table, *, extend: bool) -> tuple[Scaling, Scaling]:
         z, earlier = table.z.reshape(len(table.z), -1), self._scaled if extend else (None, None)
@@ -157,6 +155,10 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
     def _standardised(table: Table, scaled: tuple[Scaling, Scaling]) -> Table:
         dtype = table.x.dtype
         return Table(scaled[0](table.x, dtype), scaled[1](table.z, dtype), table.weights)
+
+    def _rescaled(self, net: Perceptron, scaled: tuple[Scaling, Scaling]) -> Perceptron:
+        """The fitted function, under other scalings."""
+        return from_raw(to_raw(net, *self._scaled, np.float64), *scaled, net.dtype)
 
     def _adopt(self, net: Perceptron, scaled: tuple[Scaling, Scaling], losses: list[float]) -> None:
         self.net_ = to_raw(net, *scaled, net.dtype)
@@ -191,6 +193,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             A weight of 2 counts a row twice.
         """
         optimizer, rng = self._optimizer(), self._generator()
+        settings = (optimizer, self.activation)
         first = not (self.warm_start and self.__sklearn_is_fitted__())
         with _undone_on_failure(self):
             table, held = _checked_table(*self._encode(X, y, first), sample_weight), None
@@ -199,8 +202,9 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             scaled, net = self._scalings(table, extend=False), self._start(table, first, rng)
             if first:
                 self.loss_curve_, self._state = [], None
-            elif not all(map(Scaling.equals, scaled, self._scaled)):
-                net = from_raw(to_raw(net, *self._scaled, np.float64), *scaled, net.dtype)
+            elif settings != self._settings or not all(map(Scaling.equals, scaled, self._scaled)):
+                net = _revived(self._rescaled(net, scaled), self._start(table, True, rng))
+                self._state = None
             table, score = self._standardised(table, scaled), None
             if held is not None:
                 score = functools.partial(self._validate, self._standardised(held, scaled))
@@ -221,7 +225,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             )
             best = monitor.best or result
             self._adopt(best.net, scaled, monitor.losses)
-            self._state, self._online = best.state, None
+            self._state, self._online, self._settings = best.state, None, settings
             self._seen = _totals(table)
             self.alpha_ = float(optimizer._decay(best.state.optimizer)[0])
             self.validation_scores_ = monitor.scores or None
@@ -246,8 +250,9 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
                 self.loss_curve_, self._online, self._seen = [], None, np.zeros(2)
                 self.alpha_ = FIRST_DECAY
                 self.validation_scores_ = self.best_validation_score_ = None
-            # The network stays as it is while the scalings move, so a poor first one does no harm.
             net, scaled = self._start(table, first, rng), self._scalings(table, extend=not first)
+            if self._seen[0] >= _SETTLED_ROWS:  # before that, a poor scaling must not stick
+                net = self._rescaled(net, scaled)
             self.alpha_ = self.alpha_ if isinstance(self.alpha, str) else float(self.alpha)
             rows, weight = self._seen = self._seen + _totals(table)
             x, z, weights = self._standardised(table, scaled)
@@ -259,7 +264,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             ridge = self.alpha_ / max(rows, weight)
             result = one_pass(net, batch, self._loss, ridge, self._online, rng)
             self._adopt(result.net, scaled, result.loss[1:].tolist())
-            self._state, self._online = None, result.state
+            self._state, self._online, self._settings = None, result.state, None
             self._finish(None)
         if self.verbose:
             print(f"Iteration {len(self.loss_curve_)}, loss = {self.loss_:.8f}")
@@ -270,6 +275,13 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
         check_is_fitted(self)
         X = validate_data(self, X, dtype=FLOATS, reset=False)
         return self._scaled[0](X, np.result_type(X.dtype, self._net.dtype))
+
+
+def _revived(net: Perceptron, fresh: Perceptron) -> Perceptron:
+    """`net`, with the weights of `fresh` for the units that a penalty has shrunk to nothing."""
+    sizes = np.abs(np.column_stack([net.W.T, net.a])).max(axis=1)
+    W, b = (np.where(sizes < _DEAD, new, old) for new, old in ((fresh.W, net.W), (fresh.b, net.b)))
+    return Perceptron(W, net.a, b, net.c, activation=net.activation)
 
 
 def _penalty(optimizer: DampedNaturalGradient, mass: float, result: TrainResult) -> float:

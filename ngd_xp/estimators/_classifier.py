@@ -85,7 +85,7 @@ class NaturalGradientClassifier(ClassifierMixin, Base):  # type: ignore[misc]
         truth = self._decide(held_out.z)
         return float(accuracy_score(truth, self._decide(f), sample_weight=held_out.weights))
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Make one pass of small steps over these rows, which may be few and may lack classes.
 
         The first call must list all `classes`.

@@ -13,6 +13,7 @@ import numpy as np
 from .._backend import NUMPY, slabs
 from .._fisher import fisher
 from .._network import Data, Perceptron, Tangent
+from ..optim._evidence import noise_variance
 
 Floats = Any
 
@@ -54,7 +55,7 @@ class ErrorBars:
         squares = np.average((net(x) - z).reshape(rows, p) ** 2, axis=0, weights=weights) * mass
 
         def noise(determined: float) -> Floats:
-            return squares / max(mass - determined / p, 1.0)
+            return noise_variance(NUMPY, squares, np.float64(mass - determined / p))
 
         if d <= min(_LARGEST, max(rows * p, 500)):
             values, axes = np.linalg.eigh(sum(map(_gram, _jacobians(net, x, weights))))

@@ -22,7 +22,7 @@ class NaturalGradientRegressor(RegressorMixin, Base):  # type: ignore[misc]
     ----------
     hidden_units : int
     activation : str or Activation
-        Any that a `Perceptron` takes, or "identity".
+        Any that a `Perceptron` takes.
     alpha : float or "evidence"
         α in the penalty α(‖W‖² + ‖a‖²)/2N, on the standardised problem. "evidence" estimates it
         from the table.

@@ -11,7 +11,7 @@ from .._network import Perceptron
 
 Floats = Any
 
-_CONSTANT = 8.0  # a column whose spread is under this many roundings of its mean is constant
+_ROUNDING = 2.0**-49  # of the moments, which are float64
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class Scaling:
             moments.mean_, moments.var_ = moments.mean_ * shrink, moments.var_ * shrink**2
         moments.partial_fit(x / (unit + (unit == 0)), sample_weight=weights)
         spread = np.sqrt(np.maximum(moments.var_, 0))
-        varies = spread > _CONSTANT * np.finfo(x.dtype).eps * np.abs(moments.mean_)
+        varies = spread > max(_ROUNDING, float(np.finfo(x.dtype).eps)) * np.abs(moments.mean_)
         return cls(moments.mean_ * unit, spread * varies * unit, unit, moments)
 
     @property

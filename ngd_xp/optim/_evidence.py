@@ -1,14 +1,17 @@
 """MacKay's evidence rule for the decay of the weights. docs/mathematics.md gives its formula."""
 
-from .._backend import Array, rules
+from .. import _activations
+from .._backend import Array, Backend, rules
+from .._whitening import average
 from ._objective import Model, Table, flat
 
 FIRST_DECAY = 0.1
 
 _LEAST, _MOST = 1e-12, 1e6
 # The rule takes the fitted hidden units as given, and so overfits small tables. Of the factors 1,
-# 2, 3 and 5, the last did best on those tried. The limit on α/σ² keeps a weak signal alive.
-_CAUTION, _MOST_PRECISION = 5.0, 20.0
+# 2, 3 and 5, the last did best on those tried.
+_CAUTION = 5.0
+_SHARE = 0.4  # of the α that would shrink the network to a constant
 _RISE, _FALL = 1.5, 4.0  # the most that α moves in a step
 _RISES = 25  # after so many it only falls, or the fit and α could circle each other for ever
 
@@ -18,6 +21,36 @@ def guess_determined(net: Model, table: Table) -> Array:
     xp = net._backend.xp
     live = xp.sum(net._backend.cast(table.penalty > 0), axis=-1)
     return xp.minimum(0 * live + table.data.mass * net._layout.p, live) / 2
+
+
+def noise_variance(backend: Backend, squares: Array, spare: Array) -> Array:
+    """σ² of targets of size 1, from the squared errors and the degrees of freedom that are left.
+
+    With less than one left, the errors say little, and the targets' own variance fills the gap.
+    """
+    return (squares + backend.at_least(1 - spare, 0.0)) / backend.at_least(spare, 1.0)
+
+
+def _deadly(net: Model, table: Table) -> Array:
+    """The α at which even the best linear trend of the targets is not worth a unit, (B,).
+
+    Where they have no such trend, it is the size of the one that chance would give them.
+    """
+    if table.deadly is None:
+        backend, xp, layout, data = net._backend, net._backend.xp, net._layout, table.data
+        x, z = data.x, data.z - average(backend, data.z, data.weights)
+        weighted = z if data.weights is None else z * data.weights
+        spreads = backend.zeros((layout.count, layout.n)) + 1  # squared, of the standardised inputs
+        if "W" in layout.trained:
+            own = table.penalty[:, : layout.n]
+            spreads = xp.where(own > 0, 1 / own, 0 * own)
+        trends = spreads[:, None, :] @ (backend.inner(x.mT, weighted.mT) / data.rows) ** 2
+        variance = xp.max(backend.cast(average(backend, z * weighted)), axis=(1, 2))
+        chance = variance * xp.sum(spreads, axis=-1) / data.mass
+        inputs = backend.put([-0.7, -0.2, 0.2, 0.7])
+        slope = xp.mean(xp.abs(_activations.derivative(net.activation, backend, inputs)))
+        table.deadly = data.mass * slope * xp.sqrt(xp.maximum(xp.max(trends, axis=(1, 2)), chance))
+    return table.deadly
 
 
 def reestimated(
@@ -30,10 +63,11 @@ def reestimated(
     # The biases are free, but those of idle units are not determined.
     weights = xp.maximum(determined - biases, determined / 2)
     energy = backend.at_least(backend.vecdot(table.penalty * theta, theta), 1e-300)
-    wanted = backend.at_most(_CAUTION * weights / energy, _MOST_PRECISION)
+    wanted = _CAUTION * weights / energy
     if table.loss == rules.SQUARED:
-        spare = backend.at_least(mass * layout.p - determined, 1e-3)
-        wanted = wanted * 2 * mass * backend.cast(loss) / spare
+        squares = 2 * mass * backend.cast(loss)
+        wanted = wanted * noise_variance(backend, squares, mass * layout.p - determined)
+    wanted = xp.minimum(wanted, _SHARE * _deadly(net, table))
     ceiling = xp.where(rises < _RISES, decay * _RISE, decay)
     wanted = xp.minimum(xp.maximum(wanted, decay / _FALL), ceiling)
     wanted = backend.at_most(backend.at_least(wanted, _LEAST), _MOST)
