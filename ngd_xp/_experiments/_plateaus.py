@@ -111,7 +111,7 @@ def draw(numbers: Numbers, figure: Figure, across: str, up: str) -> Any:
         curves.loglog(first["times"][shown], first["loss"][shown], color=colour, label=name)
     paths.plot(*numbers["truth"], "*", color=BOUND, markersize=12)
     paths.set(title="Flows from • to ★; singular set dashed", xlabel=across, ylabel=up)
-    curves.set(title="The thick flows", xlabel="time", ylabel="KL(truth ‖ model)")
+    curves.set(title="Loss along the thick paths", xlabel="time", ylabel="KL(truth ‖ model)")
     for name, (low, median, high) in numbers["online"].items():
         online.loglog(numbers["updates"], median, color=_COLOURS[name], label=name)
         online.fill_between(numbers["updates"], low, high, color=_COLOURS[name], alpha=0.2, lw=0)

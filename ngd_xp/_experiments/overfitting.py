@@ -13,6 +13,7 @@ from .. import Perceptron, singular
 from ._common import BOUND, NATURAL, ORDINARY, OTHER, Advance, Figure, Numbers, panels
 
 _BIN = 0.05
+_BLOCK = 500  # data sets that are searched together, over the cells that they reach
 _STEEP = 1e14
 
 
@@ -28,11 +29,14 @@ def mixture_gains(counts: Any, x: Any, *, coarse: bool = False) -> Any:
     centred[:, 1:-1] -= share * (1 - share) / 2 * np.diff(centred, 2)
     chart, v = singular.GaussianMixture(2).separation_chart(), np.geomspace(0.5, 0.1 / n.max(), 200)
     v = v[:: 10 if coarse else 1]
-    single, best = chart.log_prob([0, 0, 0.5], x), np.zeros(len(counts))
-    for u in np.linspace(-7, 7, 28 if coarse else 140):
-        ratios = chart.log_prob(np.column_stack([0 * v, 0 * v + u, v]), x) - single
-        best = np.maximum(best, (centred @ ratios.T).max(axis=1))
-    return 2 * best + n * means**2
+    gaps, single = np.linspace(-7, 7, 28 if coarse else 140), chart.log_prob([0, 0, 0.5], x)
+    ratios = [chart.log_prob(np.column_stack([0 * v, 0 * v + u, v]), x) - single for u in gaps]
+    best = []
+    for rows in np.split(centred, range(_BLOCK, len(centred), _BLOCK)):
+        held = np.flatnonzero(rows.any(axis=0))
+        cells = slice(held[0], held[-1] + 1)
+        best.append(np.max([(r[:, cells] @ rows[:, cells].T).max(axis=0) for r in ratios], axis=0))
+    return 2 * np.maximum(np.concat(best), 0) + n * means**2
 
 
 def _steps(x: Any, y: Any, units: int) -> Perceptron:
@@ -44,9 +48,10 @@ def _steps(x: Any, y: Any, units: int) -> Perceptron:
     else:
         best = -1.0
         for length in np.unique(np.geomspace(1, n - 2, int(12 * np.log(n))).astype(int)):
-            gains = (sums[1 + length : -1] - sums[1 : -1 - length]) ** 2 / (length * (n - length))
-            if gains[at := int(gains.argmax())] > best:
-                best, ends = gains[at], [0, 1 + at, 1 + at + length, n]
+            totals = sums[1 + length : -1] - sums[1 : -1 - length]
+            at = int(np.abs(totals, out=totals).argmax())
+            if (gain := totals[at] ** 2 / (length * (n - length))) > best:
+                best, ends = gain, [0, 1 + at, 1 + at + length, n]
     levels = np.diff(sums[ends]) / np.diff(ends) + y.mean()
     cuts = np.array([(x[end - 1] + x[end]) / 2 for end in ends[1:-1]])
     a, c = np.diff(levels) / 2, (levels[0] + levels[-1]) / 2

@@ -20,6 +20,10 @@ _LEAST_TOL = 1e-13  # SciPy's solvers go no lower than 100 roundings
 _IMPLICIT_SIZE = 500  # past this, a Jacobian by differences costs more than it saves
 
 
+class OutsideDomainError(ValueError):
+    """A field or a loss raises it at a θ that its model does not allow."""
+
+
 @dataclass(frozen=True, eq=False)
 class FlowResult:
     """A trajectory, as `flow` returns it.
@@ -76,6 +80,7 @@ def _solve(
     events: list[Any],
     tol: float,
     max_steps: int,
+    natural: bool,
 ) -> Any:
     from scipy.integrate import solve_ivp
     from scipy.optimize import approx_fprime
@@ -112,10 +117,17 @@ def _solve(
             f"The flow ran into a singularity after t = {progress.time:.6g}. {error}"
         ) from None
     except (ConvergenceError, ValueError) as error:
+        advice = "End it earlier, or raise tol= or max_steps=."
+        if isinstance(error, OutsideDomainError):
+            advice = "The flow leaves the domain there, so end it earlier or use a chart."
+        elif natural:
+            advice = (
+                "A natural flow that stalls is near a singularity, and needs a larger damping=. "
+                "Otherwise end it earlier, or raise tol= or max_steps=."
+            )
         raise ConvergenceError(
             f"The flow could not be followed past t = {progress.time:.6g}: "
-            f"{str(error).rstrip('.')}. A natural flow that stalls is near a singularity, and "
-            "needs a larger damping=. Otherwise end it earlier, or raise tol= or max_steps=."
+            f"{str(error).rstrip('.')}. {advice}"
         ) from error
     return solution
 
@@ -128,8 +140,13 @@ def integrate(
     stop_loss: float | None,
     tol: float,
     max_steps: int,
+    *,
+    natural: bool = True,
 ) -> FlowResult:
-    """Follow −field from the float64 `start` at t = 0. The last four arguments are checked here."""
+    """Follow −field from the float64 `start` at t = 0. `times` to `max_steps` are checked here.
+
+    `natural` says whether damping could cure a stall.
+    """
     times, max_steps = _check_times(times), as_count("max_steps", max_steps, least=1)
     if not _LEAST_TOL <= as_number("tol", tol) < 1:
         raise ValueError(f"tol must be at least {_LEAST_TOL:g} and below 1, got {tol}.")
@@ -146,7 +163,7 @@ def integrate(
         warnings.simplefilter("always")
         field(start)  # a fault at the start is the arguments', and keeps its own error
         events = [] if stop_loss is None else [reached]
-        solution = _solve(field, start, times, events, tol, max_steps)
+        solution = _solve(field, start, times, events, tol, max_steps, natural)
     # Each evaluation repeats its warnings, so only the first of each kind is passed on.
     for kind, warning in {w.category: w for w in reversed(caught)}.items():
         if kind is IllConditionedWarning:

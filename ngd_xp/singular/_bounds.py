@@ -14,6 +14,7 @@ from ._model import Model, Root, check_model
 
 _REMEDY = "Move away from the singularity, or fix some parameters with a Chart"
 _INVOLVED = 0.05  # of the largest entry of the direction that has no effect
+_SIX_DIGITS, _THREE_DIGITS = 1e-6, 1e-3
 
 
 def _from_scores(model: Model, root: Root, batch: Shape) -> Array:
@@ -22,7 +23,7 @@ def _from_scores(model: Model, root: Root, batch: Shape) -> Array:
     missing = max(0, model.dim - root.R.shape[1])
     R = np.pad(export("The Fisher matrix", root.R / sizes, axes=0), ((0, 0), (0, missing), (0, 0)))
     _, values, directions = np.linalg.svd(R, full_matrices=False)
-    rcond = values[:, -1] / np.maximum(values[:, 0], 1.0)
+    rcond = np.abs(values[:, -1]) / np.maximum(values[:, 0], 1.0)
     if rcond.min(initial=1) < DOUBTFUL:
         worst = int(rcond.argmin())
         weights = np.abs(directions[worst, -1])
@@ -41,15 +42,27 @@ def _from_scores(model: Model, root: Root, batch: Shape) -> Array:
     return (directions / values[..., None] / sizes).mT
 
 
+def _check_rounding(model: Model, theta: Array, batch: Shape) -> None:
+    errors, cause = model._doubt(theta)
+    if (error := errors.max(initial=0)) > _SIX_DIGITS:
+        where = layout_of(batch).locate(int(errors.argmax()))
+        message = f"The bound{where} may have a relative error of {error:.0e}: {cause}."
+        if error > _THREE_DIGITS:
+            raise SingularFisherError(message)
+        warn_ill_conditioned(message)
+
+
 def _inverse_root(model: Model, theta: Any, n_samples: float) -> tuple[Array, Shape]:
     """F with FFᵀ = G⁻¹/n_samples."""
     check_model(model)
     (theta, batch), n = model._checked("theta", theta), as_number("n_samples", n_samples)
     if (root := model._factored(theta)) is not None:
-        return _from_scores(model, root, batch) / n**0.5, batch
-    (G, sizes), locate = model._information(theta), layout_of(batch).locate
-    factor = factor_dense(NUMPY, G, np.zeros(len(G)), locate, sizes=sizes, remedy=_REMEDY)
-    return factor.root / n**0.5, batch
+        F = _from_scores(model, root, batch)
+    else:
+        (G, sizes), locate = model._information(theta), layout_of(batch).locate
+        F = factor_dense(NUMPY, G, np.zeros(len(G)), locate, sizes=sizes, remedy=_REMEDY).root
+    _check_rounding(model, theta, batch)
+    return F / n**0.5, batch
 
 
 def covariance_bound(model: Model, theta: Any, n_samples: float = 1) -> Array:

@@ -140,6 +140,9 @@ class Chart(Model):
     def _fisher(self, theta: Array) -> Array:
         return self._information(theta)[0]
 
+    def _doubt(self, theta: Array) -> tuple[Array, str]:
+        return self.model._doubt(self._forward(theta))
+
     def _kl(self, theta: Array, truth: Array) -> Array:
         return self.model._call("kl", self._forward(theta), self._forward(truth))
 

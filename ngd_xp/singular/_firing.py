@@ -47,7 +47,7 @@ class NeuralFiring(Model):
         self.names = tuple("theta_" + "_".join(str(i + 1) for i in A) for A in sets)
         self.event_shape = (n,)
         self._orders = np.array([len(A) for A in sets])
-        masks = np.array([sum(1 << i for i in A) for A in sets], dtype=np.int16)
+        self._masks = masks = np.array([sum(1 << i for i in A) for A in sets], dtype=np.int16)
         self._products = np.arange(2**n, dtype=np.int16)[:, None] & masks == masks  # (2ⁿ, dim)
 
     def expectations(self, theta: Any) -> Array:
@@ -150,8 +150,20 @@ class NeuralFiring(Model):
     def _project(self, theta: Array, count: int) -> Array:
         if count == self.dim:
             return theta.copy()
-        mixed = np.where(np.arange(self.dim) < count, self._eta(theta), 0.0)
-        return Mixed(self, count)._forward(mixed)
+        # An η near 1 has lost the digits of the rare patterns, so a busy neuron's silences count.
+        busy = self._eta(theta)[:, : self._n] > 0.5
+        mixed = np.where(np.arange(self.dim) < count, self._eta(self._flipped(theta, busy)), 0.0)
+        return self._flipped(Mixed(self, count)._forward(mixed), busy) + 0.0
+
+    def _flipped(self, theta: Array, which: Array) -> Array:
+        """θ with 1 − xᵢ in place of xᵢ for the neurons `which`, (B, n). It adds no higher order."""
+        by_mask = np.zeros((len(theta), 2**self._n))
+        by_mask[:, self._masks] = theta
+        for i in range(self._n):
+            halves = by_mask.reshape(len(theta), 2 ** (self._n - i - 1), 2, 2**i)
+            halves[which[:, i], :, 0] += halves[which[:, i], :, 1]
+            halves[which[:, i], :, 1] *= -1
+        return by_mask[:, self._masks]
 
 
 class Mixed(Chart):

@@ -7,7 +7,7 @@ import numpy as np
 from .._backend import NUMPY, Array
 from .._checks import as_number
 from .._dense import factor_dense
-from ..dynamics._integrate import FlowResult, integrate
+from ..dynamics._integrate import FlowResult, OutsideDomainError, integrate
 from ..dynamics._population import check_natural
 from ._arrays import Shape, each, export, layout_of
 from ._differences import differentiate
@@ -115,16 +115,21 @@ def flow(
             "your own steps along mean_field."
         )
 
+    def check(point: Array) -> None:
+        for fault in model._faults(point[None]).values():
+            raise OutsideDomainError(fault)
+
     def velocity(point: Array) -> Array:
-        model._check(point[None])
+        check(point)
         return _field(model, point[None], truth, ridge, ())[0]
 
     def loss(point: Array) -> float:
-        model._check(point[None])
+        check(point)
         with np.errstate(all="ignore"):
             return float(export("The divergence", model._call("kl", point[None], truth)))
 
-    return integrate(velocity, loss, theta[0].copy(), times, stop_loss, tol, max_steps)
+    start = theta[0].copy()
+    return integrate(velocity, loss, start, times, stop_loss, tol, max_steps, natural=natural)
 
 
 def loss_hessian(model: Model, theta: Any, *, truth: Any) -> Array:

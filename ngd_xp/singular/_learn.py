@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,19 @@ from .._backend import NUMPY, Array
 from .._errors import DivergenceError
 from .._network import Evaluation
 from .._train import TrainResult
-from .._train._run import _WINDOW, Run
+from .._train._result import State
+from .._train._run import _WINDOW, _WORSE_ONLINE, Plan, Run, _reason, per_network
 from .._train._train import make_plan, wants_whole_table
 from ..optim import DampedNaturalGradient, Optimizer
 from ..optim._objective import Examples
-from ._arrays import Shape, export, layout_of, picked
+from ._arrays import EPS, Shape, export, layout_of, picked
 from ._model import Model, check_model
 
 _ALL = slice(None)
+# A rise of so many nats is no rounding error, or no noise of minibatches.
+_RISE, _RISE_ONLINE = 1e-3, 0.5
+_PROBE = 0.05  # the longest trial of one parameter, relative to its size or to 1
+_STALLED = 1e3  # times tol: a trial that gains more shows that the run had not converged
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,7 +36,8 @@ class LearnResult:
     loss : array, (epochs run + 1, ...)
         The mean of −log p over the data, at the start and after each epoch.
     converged : bool array, (...)
-        Whether the stopping rule was met.
+        Whether the loss stopped changing at a minimum: not at the domain's edge, on a slope, or
+        above its start.
     reason : str
         A sentence on why learning stopped.
     state : object
@@ -135,13 +141,67 @@ class _Likelihood(Examples):
         rows = rows.reshape(len(theta), -1, net.model.dim)
         return np.linalg.qr(rows, mode="r") if rows.shape[1] > rows.shape[2] else rows
 
+    def obstacle(self, net: _Point, run: int, tol: float) -> str | None:
+        """Why a run whose loss is flat is not at a minimum, by a Newton step in each parameter."""
+        model, theta = net.model, net.theta[run : run + 1]
+        data = self._data[run : run + 1] if len(self._data) > 1 else self._data
+        scores = model._call("score", theta, data)[0]
+        level, slopes = model._call("log_prob", theta, data).mean(), scores.mean(axis=0)
+        steps, reach = slopes / (scores**2).mean(axis=0), _PROBE * np.maximum(np.abs(theta[0]), 1)
+        tol, stall = max(tol, 8 * EPS * abs(level)), None
+        for i in np.flatnonzero(steps * slopes > 2 * tol):
+            moved, named = theta.copy(), f"{model.names[i]} = {theta[0, i]:.3g}"
+            moved[0, i] += np.clip(steps[i], -reach[i], reach[i])
+            limit = "the loss is not finite"
+            try:
+                model._check(moved)
+                gain = model._call("log_prob", moved, data).mean() - level
+            except ValueError as error:
+                gain, limit = np.nan, str(error).partition(", got ")[0].rstrip(".")
+            if not np.isfinite(gain):
+                return (
+                    f"{named} is at the edge of the domain ({limit}), and the loss falls outward. "
+                    "Learn in a Chart with no edge there, such as logit_chart(), or start anew."
+                )
+            if gain > _STALLED * tol:
+                stall = (
+                    f"the steps have died away, but a change of {named} still lowers the loss. "
+                    "Raise the rate, or learn again from these parameters."
+                )
+        return stall
+
 
 class _Run(Run):
+    """−log p has no natural zero and may be negative, so its changes count in nats."""
+
+    def __init__(self, net: _Point, plan: Plan, state: State | None, examples: _Likelihood) -> None:
+        super().__init__(net, plan, state)
+        self._examples = examples
+        self._stuck: dict[int, str] = {}
+
     def _judge(self) -> None:
-        # −log p has no natural zero and may be negative, so its changes count in nats.
-        recent = self._recent(len(self._losses))
-        if len(recent) > _WINDOW and self._plan.tol > 0:
-            self._learner.done = np.ptp(recent, axis=0) <= self._plan.tol
+        recent, learner, tol = self._recent(len(self._losses)), self._learner, self._plan.tol
+        if len(recent) > _WINDOW and tol > 0:
+            still = np.ptp(recent, axis=0) <= tol
+            for run in np.flatnonzero(still & ~learner.done).tolist():
+                if obstacle := self._examples.obstacle(learner.net, run, tol):
+                    self._stuck[run] = obstacle
+            learner.done = still
+
+    def _result(self, interruption: str | None) -> TrainResult:
+        result, plan, layout = super()._result(interruption), self._plan, self._learner.net._layout
+        assert result.state is not None
+        rise = _RISE_ONLINE if self._worse == _WORSE_ONLINE else _RISE
+        worse = result.loss[-1].reshape(-1) > result.state.first + rise
+        converged = self._learner.done & ~worse
+        converged[list(self._stuck)] = False
+        reason = _reason(int(converged.sum()), int(worse.sum()), len(worse), plan.tol, plan.epochs)
+        if interruption:
+            reason = result.reason
+        elif self._stuck and not worse.any():
+            run, count = min(self._stuck), f" in {len(self._stuck)} of {len(worse)} runs, first"
+            reason = f"Stuck{count if layout.batch else ''}{layout.locate(run)}: {self._stuck[run]}"
+        return replace(result, converged=per_network(result.net, converged), reason=reason)
 
 
 def _result(result: TrainResult) -> LearnResult:
@@ -177,7 +237,8 @@ def learn(
 
     `NaturalGradient` steps by the model's exact G. `AdaptiveNaturalGradient` estimates G from the
     examples' scores, or for a perceptron from its Jacobians. The default finds a local maximum of
-    the likelihood, and refuses any step out of the domain.
+    the likelihood, and refuses any step out of the domain. A run that sticks at the edge has not
+    `converged`, and the `reason` names the parameter.
 
     Parameters
     ----------
@@ -223,7 +284,7 @@ def learn(
     whole = wants_whole_table(plan, examples.rows)
     with np.errstate(all="ignore"):
         export("The loss at the start", examples.evaluate(start, slopes=whole).loss, axes=0)
-    run = _Run(start, plan, resumed)
+    run = _Run(start, plan, resumed, examples)
     try:
         return _result(run.finish(lambda: run.on_table(examples)))
     except (Exception, KeyboardInterrupt) as error:

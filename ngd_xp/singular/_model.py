@@ -2,13 +2,14 @@
 
 A public method checks its arguments and calls the private one of the same name, which takes a flat
 batch. Built-in models define the private ones. A user overrides the public ones, for one θ, so the
-package reaches either kind through `_call`.
+package reaches either kind through `_call`. Looking an override up on an instance gives it the same
+checks, by way of `_Checked`. `super()` makes no such look-up, so it finds a method as written.
 """
 
 import functools
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from .._backend import Array
 from .._checks import as_count, as_generator
 from ._arrays import EPS, Shape, as_array, as_examples, as_vectors, each, export, layout_of, picked
 from ._differences import differentiate
+
+_FORMULAS = ("score", "fisher", "kl", "kl_grad")
+_OVERRIDABLE = frozenset({"sample", "log_prob", "quadrature", *_FORMULAS})
 
 
 class Root(NamedTuple):
@@ -35,6 +39,7 @@ class Model:
     For a model of your own, subclass it, set `names`, and define `sample`, `log_prob` and
     `quadrature`. The other methods then follow, and you may override any with a formula. Yours are
     given one θ at a time, as float64 arrays, and may raise ValueError outside their domain.
+    Their callers get the checks and the batches of a built-in model.
 
     Attributes
     ----------
@@ -62,6 +67,35 @@ class Model:
     names: tuple[str, ...]
     event_shape: Shape = ()
     bounds: Mapping[str, tuple[float, float]] = MappingProxyType({})
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Refuse a new density that would inherit the formulas of another."""
+        super().__init_subclass__(**options)
+        if cls.log_prob is Model.log_prob:
+            return
+        if cls._log_prob is not Model._log_prob:
+            raise TypeError(
+                f"{cls.__name__} overrides log_prob of a built-in model, whose score, G, KL and "
+                "samples would not follow. Subclass Model, and call the built-in one from it."
+            )
+        for name in _FORMULAS:
+            owner = next(base for base in cls.__mro__ if name in vars(base))
+            density = getattr(owner, "log_prob", Model.log_prob)
+            if density not in (Model.log_prob, cls.log_prob) and (
+                getattr(cls, name) is not getattr(Model, name)
+            ):
+                raise TypeError(
+                    f"{cls.__name__} overrides log_prob, but inherits {owner.__name__}'s {name}. "
+                    f"Define {name} too. Write `{name} = Model.{name}` for the default, or "
+                    f"`{name} = {owner.__name__}.{name}` if that formula still holds."
+                )
+
+    if not TYPE_CHECKING:  # a type checker would take it to mean that every attribute exists
+
+        def __getattribute__(self, name: str) -> Any:
+            if name in _OVERRIDABLE and self._overrides(name):
+                return getattr(_Checked(self), name)
+            return super().__getattribute__(name)
 
     @property
     def dim(self) -> int:
@@ -165,11 +199,15 @@ class Model:
     def _overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(Model, name)
 
+    def _written(self, name: str) -> Any:
+        """The user's method, without the checks."""
+        return super().__getattribute__(name)
+
     def _call(self, name: str, theta: Array, *rest: Any) -> Array:
         """The private method of this name, or the user's public one on each θ in turn."""
         if not self._overrides(name):
             return getattr(self, f"_{name}")(theta, *rest)
-        method, what, dim = getattr(self, name), f"{type(self).__name__}.{name}", self.dim
+        method, what, dim = self._written(name), f"{type(self).__name__}.{name}", self.dim
         if name == "sample":
             return each(what, lambda one: method(one, *rest), (rest[0], *self.event_shape), theta)
         if name in ("kl", "kl_grad"):
@@ -198,7 +236,8 @@ class Model:
     def _rule(self, theta: Array) -> tuple[Array, Array]:
         """The user's quadrature for one θ, less the points that have no weight."""
         what = f"{type(self).__name__}.quadrature"
-        points, weights = (as_array(f"The result of {what}", x) for x in self.quadrature(theta))
+        rule = self._written("quadrature")(theta)
+        points, weights = (as_array(f"The result of {what}", x) for x in rule)
         if weights.ndim != 1 or points.shape != (*weights.shape, *self.event_shape):
             raise TypeError(
                 f"{what} must return points (M, *event_shape) and weights (M,); got {points.shape} "
@@ -239,6 +278,10 @@ class Model:
             return G, np.linalg.diagonal(G)
         return root.R.mT @ root.R, root.sizes * np.linalg.norm(root.R, axis=1)
 
+    def _doubt(self, theta: Array) -> tuple[Array, str]:
+        """The relative error, (B,), that a chart's rounding leaves in a bound, and its cause."""
+        return np.zeros(len(theta)), ""
+
     def _mean(self, name: str, theta: Array, truth: Array) -> Array:
         """The mean under the truth of `name` at θ, less that of log_prob at the truth."""
         points, weights = self._rule(truth)
@@ -259,6 +302,48 @@ class Model:
     def _excitation(self, theta: Array, data: Array) -> Array:
         """(B, N, j, dim): for each example, rows whose Gram matrix estimates G."""
         return self._call("score", theta, data)[:, :, None, :]
+
+
+class _Checked(Model):
+    """The public methods of `Model`, over a user's overrides."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def quadrature(self, theta: Any) -> tuple[Any, Any]:
+        """Points (M, *event_shape) and weights (M,) whose sums are means under one p(θ)."""
+        theta, batch = self._checked("theta", theta)
+        if batch:
+            raise ValueError(f"quadrature needs one theta, but got a batch of shape {batch}.")
+        points, weights = self._model._written("quadrature")(theta[0].copy())
+        return points, weights
+
+    def _overrides(self, name: str) -> bool:
+        return False
+
+    def _checked(self, name: str, theta: Any) -> tuple[Array, Shape]:
+        return self._model._checked(name, theta)
+
+    def _on_data(self, name: str, theta: Any, data: Any) -> Array:
+        theta, batch = self._checked("theta", theta)
+        data, rows = self._model._examples(data, batch)
+        with np.errstate(all="ignore"):
+            values = self._model._call(name, theta, data)
+        # An example may be impossible under a user's model.
+        export(name, values[values != -np.inf] if name == "log_prob" else values, axes=0)
+        return values.reshape((*batch, *rows, *values.shape[2:]))[()]
+
+    def _sample(self, theta: Array, n: int, rng: np.random.Generator) -> Array:
+        return self._model._call("sample", theta, n, rng)
+
+    def _fisher(self, theta: Array) -> Array:
+        return self._model._call("fisher", theta)
+
+    def _kl(self, theta: Array, truth: Array) -> Array:
+        return self._model._call("kl", theta, truth)
+
+    def _kl_grad(self, theta: Array, truth: Array) -> Array:
+        return self._model._call("kl_grad", theta, truth)
 
 
 def check_model(model: Any) -> None:

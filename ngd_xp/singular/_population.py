@@ -87,7 +87,8 @@ class PopulationCode(GaussianMean):
 
     def separation_chart(self) -> Chart:
         """The model over (w, u, v): w = (1 − v)x₁ + vx₂ and u = x₂ − x₁. An unknown α follows."""
-        return Separation(self)
+        alpha = 0.5 if self._synchrony is None or self.dim == 4 else float(self._synchrony)
+        return Separation(self, abs(2 * alpha - 1) * self._width)
 
     def logit_chart(self) -> Chart:
         """The model with log(v/(1 − v)) in place of v."""

@@ -32,10 +32,14 @@ def _identities(points: Array) -> Array:
 
 
 class Separation(Chart):
-    """(w, u, v) in place of (v, w₁, w₂). Any later parameters stay."""
+    """(w, u, v) in place of (v, w₁, w₂). Any later parameters stay.
 
-    def __init__(self, model: Model) -> None:
+    The bounds grow as powers of 1/u until |u| falls to `floor`.
+    """
+
+    def __init__(self, model: Model, floor: float = 0.0) -> None:
         self._start(model, ("w", "u", "v", *model.names[3:]))
+        self._floor = floor
 
     def _forward(self, alpha: Array) -> Array:
         w, u, v = alpha.T[:3]
@@ -45,8 +49,18 @@ class Separation(Chart):
         v, first, second = theta.T[:3]
         return np.column_stack([first + v * (second - first), second - first, v, theta[:, 3:]])
 
+    def _gap(self, alpha: Array) -> Array:
+        """u as the model sees it, once w₁ and w₂ are rounded."""
+        theta = self._forward(alpha)
+        return theta[:, 2] - theta[:, 1]
+
+    def _doubt(self, theta: Array) -> tuple[Array, str]:
+        u, cause = theta[:, 1], "u is so small beside w that rounding changes it. Centre w near 0"
+        # The steepest variance, v's, is a sixth power.
+        return 6 * np.abs(self._gap(theta) - u) / (np.abs(u) + self._floor + 1e-300), cause
+
     def _tangents(self, alpha: Array) -> Array:
-        (_, u, v), T = alpha.T[:3], _identities(alpha)
+        u, v, T = self._gap(alpha), alpha[:, 2], _identities(alpha)
         T[:, :3, :3] = [[0, 0, 1], [1, 0, 0], [1, 0, 0]]
         T[:, 1, 1], T[:, 2, 1], T[:, 1, 2], T[:, 2, 2] = -v, 1 - v, -u, -u
         return T
@@ -73,6 +87,10 @@ class Logits(Chart):
                 f"weight below {_LEAST_FIRST:g}, which rounding hides. Put a heavier one first."
             )
         super()._check(theta)
+
+    def _doubt(self, theta: Array) -> tuple[Array, str]:
+        cause = "the first weight is so small that rounding changes it. Put a heavier one first"
+        return 2 * EPS / self._weights(theta)[:, 0], cause
 
     def _forward(self, alpha: Array) -> Array:
         return np.concat([self._weights(alpha)[:, 1:], alpha[:, self._count :]], axis=1)

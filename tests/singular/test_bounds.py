@@ -156,3 +156,29 @@ def test_smooth_noise_can_leave_infinite_information(b, finite):
     )
     first, second = np.diff([code.fisher([0, 0, 0])[1, 1] for code in codes])
     assert (second < first) == finite
+
+
+def test_a_chart_far_from_the_origin_is_right_or_says_so():
+    near = sg.standard_errors(CHART, [0, 1e-4, 0.3])
+    assert_allclose(sg.standard_errors(CHART, [1e4, 1e-4, 0.3]), near, rtol=1e-6)
+    codes = ((sg.PopulationCode(Z + w).separation_chart(), [w, 1e-4, 0.3]) for w in (5000, 0))
+    assert_allclose(*(sg.standard_errors(*each) for each in codes), rtol=1e-6)
+    with pytest.warns(ngd.IllConditionedWarning, match="u is so small beside w"):
+        assert_allclose(sg.standard_errors(CHART, [1e8, 1e-4, 0.3]), near, rtol=1e-3)
+    with pytest.raises(ngd.SingularFisherError, match="u is so small beside w"):
+        sg.standard_errors(CHART, [1e11, 1e-4, 0.3])
+    regular = sg.PopulationCode(Z, synchrony=0.8).separation_chart()
+    assert_allclose(*sg.standard_errors(regular, [[1, 1e-20, 0.3], [1, 0, 0.3]]))
+
+
+def test_a_light_first_component_matches_its_mirror_or_says_so():
+    logits = MIXTURE.logit_chart()
+    heavy, light = sg.standard_errors(logits, [[21, 0, 2], [-21, 2, 0]])
+    assert_allclose(heavy, light[[0, 2, 1]], rtol=1e-6)
+    with pytest.warns(ngd.IllConditionedWarning, match="heavier one first"):
+        sg.standard_errors(logits, [27, 0, 2])
+
+
+def test_a_zero_condition_has_no_sign():
+    with pytest.raises(ngd.SingularFisherError, match=r"about 0e\+00"):
+        sg.standard_errors(sg.Cone(1, 2), [0, 1, 1])

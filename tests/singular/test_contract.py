@@ -58,7 +58,7 @@ def test_the_bound_inverts_g_and_the_hessian_is_g(case):
     assert_allclose(sg.loss_hessian(model, theta, truth=theta), G, atol=1e-7 * G.max())
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "a user's" not in name])
+@pytest.mark.parametrize("name", [name for name in CASES if name != "a user's chart"])
 def test_a_batch_is_its_members(name):
     model, truth = CASES[name]
     thetas = np.array([[0.9], [1.0]])[..., None] * truth

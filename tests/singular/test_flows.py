@@ -79,8 +79,11 @@ def test_the_mixture_in_logits(start, ordinary, natural):
 
 
 def test_a_flow_out_of_the_domain_names_the_parameter():
-    with pytest.raises(ngd.ConvergenceError, match=r"past t = .*v must lie in \[0, 1\]"):
+    with pytest.raises(ngd.ConvergenceError, match=r"past t = .*v must lie in \[0, 1\]") as info:
         arrival(MIXTURE, [0.5, 1.9, 2.1], TRUTH)
+    assert "=" not in str(info.value).partition(":")[2]
+    with pytest.raises(ngd.ConvergenceError, match=r"steps\. End it earlier"):
+        arrival(MIXTURE, [0.5, 1.9, 2.1], TRUTH, max_steps=2)
 
 
 def test_the_natural_flow_needs_damping_at_the_apex():

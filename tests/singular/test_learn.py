@@ -1,6 +1,7 @@
 """The library's optimizers on statistical models."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -110,3 +111,30 @@ def test_the_default_stays_inside_and_converges_at_a_negative_loss():
 def test_a_singular_start_needs_damping():
     with pytest.raises(ngd.SingularFisherError, match="damping="):
         sg.learn(MIXTURE, [0.3, 1, 1], [0.0, 1.0], optimizer=optim.NaturalGradient())
+
+
+def test_a_run_stuck_at_the_edge_has_not_converged():
+    model, truth = sg.GaussianMixture(3), [0.3, 0.5, -3, 0, 3]
+    data, start = model.sample(truth, 1000, 0), [1 / 3, 1 / 3, 0.38, -0.4, 1.92]
+    result = sg.learn(model, [truth, start], data)
+    assert result.converged.tolist() == [True, False]
+    assert re.search(r"1 of 2 runs.* index 1: v\d = .* edge .*logit_chart", result.reason)
+    again = sg.learn(model, result.parameters, data, state=result.state)
+    assert (again.converged.tolist(), again.reason) == ([True, False], result.reason)
+    edge = sg.learn(Poisson(), [3.0], np.zeros(5))
+    assert not edge.converged
+    assert re.match("Stuck: rate = .* edge", edge.reason)
+
+
+def test_a_run_whose_steps_vanish_has_not_converged():
+    result = sg.learn(Normal(), [0, 1], [2.0, 3.0], optimizer=optim.GradientDescent(1e-14))
+    assert not result.converged
+    assert "still lowers the loss" in result.reason
+
+
+@pytest.mark.parametrize("scale", [1e-3, 0.24, 1e3])
+@pytest.mark.parametrize(("rate", "worse"), [(1.0, False), (2.5, True)])
+def test_worse_than_the_start_does_not_depend_on_units(scale, rate, worse):
+    descent, data = optim.GradientDescent(rate * scale**2), scale * np.array([-0.99, 0.99])
+    result = sg.learn(Normal(), [scale / 7, scale], data, optimizer=descent, epochs=1)
+    assert result.reason.startswith("Diverged") == worse

@@ -169,3 +169,14 @@ def test_a_split_unit_keeps_the_output():
     theta = model.critical_line(narrow, 0.3, unit=1)
     assert_allclose(model.network(theta)(x), narrow(x))
     assert [key for key, x in model.singular_distances(theta).items() if x == 0] == ["w2 = w3"]
+
+
+def test_busy_neurons_decompose_as_their_sparse_mirror_does():
+    model, busy = sg.NeuralFiring(3), [12, 12, 12, 0.5, 0.5, 0.5, 1]
+    sparse = [-14, -14, -14, 1.5, 1.5, 1.5, -1]
+    assert_allclose(model.decompose(busy), model.decompose(sparse), rtol=1e-6)
+    assert_allclose(model.project(busy, 1)[:3], -model.project(sparse, 1)[:3], rtol=1e-12)
+    uneven = [3, -2, 1, 0.5, -0.4, 0.3, 1]
+    near = model.project(uneven, 2)
+    assert near[6] == 0
+    assert_allclose(*model.expectations([near, uneven])[:, :6], rtol=1e-12)
