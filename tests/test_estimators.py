@@ -101,7 +101,7 @@ def test_more_columns_than_rows():
     hidden = rng.normal(size=(300, 3))
     x = hidden @ rng.normal(size=(3, 400)) + rng.normal(size=(300, 400))
     y = hidden[:, 0] + 0.1 * rng.normal(size=300)
-    model = Regressor(3, random_state=0).fit(x[:40], y[:40])
+    model = Regressor(random_state=0).fit(x[:40], y[:40])
     assert model.score(x[40:], y[40:]) > 0.9
 
 

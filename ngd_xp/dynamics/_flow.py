@@ -79,7 +79,9 @@ def flow(
     def loss(theta: Array) -> float:
         return float(loss_and_gradient(student._with_flat(theta), teacher)[0][0])
 
-    result = integrate(velocity, loss, student.parameters, times, stop_loss, tol, max_steps)
+    result = integrate(
+        velocity, loss, student.parameters, times, stop_loss, tol, max_steps, natural=natural
+    )
     return dataclasses.replace(
         result, parameters=result.parameters.astype(pair.dtype), loss=result.loss.astype(pair.dtype)
     )

@@ -11,7 +11,7 @@ _LEAST, _MOST = 1e-12, 1e6
 # The rule takes the fitted hidden units as given, and so overfits small tables. Of the factors 1,
 # 2, 3 and 5, the last did best on those tried.
 _CAUTION = 5.0
-_SHARE = 0.4  # of the α that would shrink the network to a constant
+_SHARE = 0.4  # of `_chance`: the most that α may be
 _RISE, _FALL = 1.5, 4.0  # the most that α moves in a step
 _RISES = 25  # after so many it only falls, or the fit and α could circle each other for ever
 
@@ -31,26 +31,18 @@ def noise_variance(backend: Backend, squares: Array, spare: Array) -> Array:
     return (squares + backend.at_least(1 - spare, 0.0)) / backend.at_least(spare, 1.0)
 
 
-def _deadly(net: Model, table: Table) -> Array:
-    """The α at which even the best linear trend of the targets is not worth a unit, (B,).
+def _chance(net: Model, table: Table, variance: Array) -> Array:
+    """The α at which no unit would take up the linear trend that such noise has by chance, (B,).
 
-    Where they have no such trend, it is the size of the one that chance would give them.
+    A greater one has no more noise to keep out, and would only flatten the signal.
     """
-    if table.deadly is None:
-        backend, xp, layout, data = net._backend, net._backend.xp, net._layout, table.data
-        x, z = data.x, data.z - average(backend, data.z, data.weights)
-        weighted = z if data.weights is None else z * data.weights
-        spreads = backend.zeros((layout.count, layout.n)) + 1  # squared, of the standardised inputs
-        if "W" in layout.trained:
-            own = table.penalty[:, : layout.n]
-            spreads = xp.where(own > 0, 1 / own, 0 * own)
-        trends = spreads[:, None, :] @ (backend.inner(x.mT, weighted.mT) / data.rows) ** 2
-        variance = xp.max(backend.cast(average(backend, z * weighted)), axis=(1, 2))
-        chance = variance * xp.sum(spreads, axis=-1) / data.mass
-        inputs = backend.put([-0.7, -0.2, 0.2, 0.7])
-        slope = xp.mean(xp.abs(_activations.derivative(net.activation, backend, inputs)))
-        table.deadly = data.mass * slope * xp.sqrt(xp.maximum(xp.max(trends, axis=(1, 2)), chance))
-    return table.deadly
+    backend, xp, layout, data = net._backend, net._backend.xp, net._layout, table.data
+    columns = layout.n
+    if "W" in layout.trained:  # the total variance of the inputs, in the penalty's units
+        own = table.penalty[:, : layout.n]
+        columns = xp.sum(xp.where(own > 0, 1 / own, 0 * own), axis=-1)
+    slopes = _activations.derivative(net.activation, backend, backend.put([-0.7, -0.2, 0.2, 0.7]))
+    return xp.mean(xp.abs(slopes)) * xp.sqrt(variance * columns * data.mass)
 
 
 def reestimated(
@@ -66,8 +58,12 @@ def reestimated(
     wanted = _CAUTION * weights / energy
     if table.loss == rules.SQUARED:
         squares = 2 * mass * backend.cast(loss)
-        wanted = wanted * noise_variance(backend, squares, mass * layout.p - determined)
-    wanted = xp.minimum(wanted, _SHARE * _deadly(net, table))
+        variance = noise_variance(backend, squares, mass * layout.p - determined)
+        wanted = wanted * variance
+    else:
+        shares = backend.cast(average(backend, table.data.z, table.data.weights))
+        variance = xp.max(shares * (1 - shares), axis=(1, 2))
+    wanted = xp.minimum(wanted, _SHARE * _chance(net, table, variance))
     ceiling = xp.where(rises < _RISES, decay * _RISE, decay)
     wanted = xp.minimum(xp.maximum(wanted, decay / _FALL), ceiling)
     wanted = backend.at_most(backend.at_least(wanted, _LEAST), _MOST)

@@ -121,7 +121,6 @@ class Table(Examples):
 
     def __init__(self, data: Data, penalty: Array = None) -> None:
         self.penalty = penalty  # (1 or B, d): each parameter's factor in a decay of the weights
-        self.deadly: Array = None  # the evidence rule keeps a figure of the table here
         self.data, self.rows, self.loss = data, data.rows, data.loss
         self.dtype = data.x.dtype
 
