@@ -21,7 +21,8 @@ def _grid(count: int) -> np.ndarray:
 def field(natural: bool, quick: bool) -> Numbers:
     teacher, arrows, levels = Angles(TEACHER), _grid(21), _grid(25 if quick else 61)
     times, starts = np.r_[0, np.geomspace(1e-4, 1e3, 300)], _STARTS[: 1 if quick else None]
-    flows = [flow(Angles(at), teacher, times, natural=natural, stop_loss=_ARRIVED) for at in starts]
+    options: Numbers = {"natural": natural, "stop_loss": _ARRIVED, "tol": 1e-5 if quick else 1e-8}
+    flows = [flow(Angles(at), teacher, times, **options) for at in starts]
     values = mean_field(Angles(_POINTS), teacher, natural=natural)
     return {
         "summary": {f"v at {at}": v for at, v in zip(_POINTS, values, strict=True)}

@@ -11,7 +11,7 @@ from ._common import Advance, Figure, Numbers, panels
 from ._race import Race, draw_race, standardised, uniform_networks
 
 _TARGET, _LOOSE, _TRAINING = 0.01, 0.02, 30  # the last is the rows of each species
-_RATES = {"raw": (0.03, 0.01, 0.1), "standardised": (0.3, 0.1, 0.6, 1.0)}
+_RATES = {"raw": (0.03, 0.003, 0.01, 0.1), "standardised": (0.3, 0.1, 0.6, 1.0)}
 _ADAPTIVE = AdaptiveNaturalGradient(0.02, epsilon=0.01, damping=1e-3, cap=0.5)
 
 
