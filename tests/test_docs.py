@@ -21,7 +21,10 @@ def test_page(page):
     for target, anchor in re.findall(r"\]\(([\w/.-]+\.md)(?:#([\w-]+))?\)", text):
         linked = (page.parent / target).read_text(encoding="utf-8")
         headings = re.findall(r"^#+ (.*)", linked, re.MULTILINE)
-        assert anchor in ("", *(heading.lower().replace(" ", "-") for heading in headings))
+        assert anchor in (
+            "",
+            *(heading.lower().replace(" ", "-").replace("'", "") for heading in headings),
+        )
 
 
 def test_every_public_name_is_in_the_manual():
