@@ -30,13 +30,14 @@ def test_the_datas_matrix(arrays, loss, frozen):
     S = [learning.information(loss, f) for f in learning.outputs(parts, x)]
     H = np.einsum("t,tkd,tkl,tle->de", weights / weights.sum(), J, S, J)
     net = build(arrays, parts, frozen=frozen)
-    data = Data.checked(
-        *map(arrays.put, (x, z)), net._layout, net._backend, net.dtype, check_loss(loss, 3)
-    )
-    tangent = Tangent(data.weighted(arrays.put(weights), (7,)), net._parts, "tanh", net._layout)
-    assert_close(arrays.get(tangent.dense())[0], H, 1e-14)
-    assert_close(arrays.get(tangent.times(arrays.put(np.eye(len(H))[None])))[0], H, 1e-14)
-    probes = arrays.get(tangent.probes(4000))[0]
+    with net._backend.scope():
+        data = Data.checked(
+            *map(arrays.put, (x, z)), net._layout, net._backend, net.dtype, check_loss(loss, 3)
+        )
+        tangent = Tangent(data.weighted(arrays.put(weights), (7,)), net._parts, "tanh", net._layout)
+        assert_close(arrays.get(tangent.dense())[0], H, 1e-14)
+        assert_close(arrays.get(tangent.times(arrays.put(np.eye(len(H))[None])))[0], H, 1e-14)
+        probes = arrays.get(tangent.probes(4000))[0]
     assert_close(probes.T @ probes / 4000, H, 4 * (2 / 4000) ** 0.5)
 
 

@@ -152,6 +152,21 @@ def test_a_run_that_is_cut_short_can_go_on(fault):
     assert_array_equal(rest.net.parameters, fit(net, stream).net.parameters)
 
 
+@each_optimizer
+def test_a_long_epoch_returns_to_python_where_ctrl_c_is_seen(optimizer, monkeypatch):
+    student, x, z = problem(draw(3, 2), rows=1_000_000)
+    asked = []
+
+    def interrupted(rule, seconds, lesson, *rest):
+        asked.append(len(lesson.rates))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_compiled.online_kernels(), "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ngd.train(ngd.Perceptron(**student), x, z, optimizer=optimizer, batch_size=1, shuffle=False)
+    assert 0 < asked[0] < len(x) / 2
+
+
 def test_an_interrupted_default_run_comes_back_on_the_raw_inputs():
     student, x, z = problem(draw(3, 2))
     calls = itertools.count()
