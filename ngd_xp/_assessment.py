@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from . import _activations
 from ._backend import Array, Backend, on_device, rules
-from ._network import Data, Parts, Perceptron, check_loss, check_network
+from ._network import Data, Parts, Perceptron, check_loss, check_network, rows_shape
 from ._network._data import forward
 from ._network._losses import terms
 from .dynamics._symmetry import symmetry_of
@@ -221,9 +221,7 @@ def assess(
     backend, xp, layout = net._backend, net._backend.xp, net._layout
     data = Data.checked(x, z, layout, backend, net.dtype, kind)
     if sample_weight is not None:
-        data = data.weighted(
-            sample_weight, tuple(x.shape if hasattr(x, "shape") else np.shape(x))[:-1]
-        )
+        data = data.weighted(sample_weight, rows_shape(x))
     mass = float(data.rows if data.weighed is None else backend.read(data.mass)[0])
     rows, z = _Rows(data), backend.cast(backend.gather(data.z))[0, ...]
     parts = Parts(*(backend.cast(backend.gather(part)) for part in net._parts))

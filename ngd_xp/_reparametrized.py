@@ -243,6 +243,10 @@ class Reparametrized:
         return f"{type(self).__name__}(k={self._alpha.shape[-1]}, net={self._first!r})"
 
 
+def network_of(model: Perceptron | Reparametrized) -> Perceptron:
+    return model.net if isinstance(model, Reparametrized) else model
+
+
 def _restore(kind: type[Reparametrized], build: Any, jacobian: Any, alpha: Array) -> Reparametrized:
     model = object.__new__(kind)
     on_device(model._start)(build, jacobian, "parameters", alpha)

@@ -32,6 +32,11 @@ def stack_inputs(x: Array, layout: Layout, backend: Backend) -> tuple[Array, tup
     return backend.xp.reshape(x, (math.prod(shape[:-2]), math.prod(rows), n)), rows
 
 
+def rows_shape(x: Any) -> tuple[int, ...]:
+    """The shape that one number for each row of the caller's `x` must have."""
+    return tuple(x.shape if hasattr(x, "shape") else np.shape(x))[:-1]
+
+
 def _drive(parts: Parts, backend: Backend, x: Array, fixed: Array) -> Array:
     """The units' inputs h, (B, N, m)."""
     h = backend.gather(backend.matmul(x, backend.transposed(parts.W)))

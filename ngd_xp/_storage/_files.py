@@ -9,7 +9,7 @@ import numpy as np
 from .._activations import AnyActivation, check_activation
 from .._backend import NUMPY, Backend, backend_of
 from .._network import Perceptron
-from .._reparametrized import Reparametrized
+from .._reparametrized import Reparametrized, network_of
 from .._train import TrainResult
 from . import _archive
 from ._archive import RESTORE, Members
@@ -85,7 +85,7 @@ def save(path: str | os.PathLike[str], obj: Perceptron | Reparametrized | TrainR
             record = write_result(writer, obj)
         else:
             record = write_network(writer, "net", net)
-        activation = (net if isinstance(net, Perceptron) else net.net).activation
+        activation = network_of(net).activation
         manifest = {"activation": write_activation(writer, activation), "object": record}
     members = {_MARKER: np.array(_VERSION), "manifest": np.array(json.dumps(manifest))}
     members |= writer.members

@@ -36,6 +36,11 @@ class Plan:
     progress: bool | None
     callback: Callable[[TrainResult], Any] | None = None
 
+    @property
+    def whole_table(self) -> bool:
+        """Whether the optimizer judges its steps on all the rows."""
+        return getattr(self.optimizer, "_whole_table", False)
+
 
 class _Mark(NamedTuple):
     """A place from which the run could go on."""
@@ -104,7 +109,7 @@ class Run:
                 break
             assert self._mark is not None
             start = self._mark.net
-            if not getattr(plan.optimizer, "_whole_table", False):
+            if not plan.whole_table:
                 # A network that has stopped must not drift on, into a singular matrix.
                 learner.net, learner.state = start, self._mark.state
             latest = epoch()
@@ -133,7 +138,7 @@ class Run:
             self._judge()
         elif resumed:  # the data or the network are new, so what was known of the loss is void
             self._resumed = None
-            if getattr(plan.optimizer, "_whole_table", False):
+            if plan.whole_table:
                 learner.state = plan.optimizer.init(learner.net)
         self._settle()
 

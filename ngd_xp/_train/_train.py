@@ -9,7 +9,7 @@ import numpy as np
 
 from .._backend import backend_of, on_device, sharded
 from .._checks import as_count, as_generator, as_number
-from .._network import Data, Perceptron, check_loss, check_network
+from .._network import Data, Perceptron, check_loss, check_network, rows_shape
 from .._reparametrized import Reparametrized
 from ..optim import DampedNaturalGradient, Optimizer
 from ..optim._objective import Model, Table
@@ -85,7 +85,7 @@ def train(
     Raises
     ------
     DivergenceError
-        If the loss stops being finite. The default optimizer never lets it rise.
+        If the loss stops being finite. The default optimizer refuses any such step.
 
     Notes
     -----
@@ -109,7 +109,6 @@ def train(
                 "from W.compute(), or step it yourself with net.gradient and fisher(net).solve, "
                 "and persist each new θ."
             )
-    optimizer = DampedNaturalGradient() if optimizer is None else optimizer
     kind, streamed = check_loss(loss, net._layout.p), z is None
     plan, resumed = make_plan(
         net, optimizer, batch_size, epochs, tol, shuffle, rng, state, progress, streamed=streamed
@@ -126,7 +125,7 @@ def train(
 
     data = Data.checked(x, z, net._layout, net._backend, net.dtype, kind)
     if sample_weight is not None:
-        data = data.weighted(sample_weight, _rows_shape(x))
+        data = data.weighted(sample_weight, rows_shape(x))
     net = widened(net, data.x.dtype)
     if wants_whole_table(plan, data.rows) and isinstance(net, Perceptron):
         return on_white_inputs(net, data, plan, resumed)
@@ -147,6 +146,7 @@ def make_plan(
     *,
     streamed: bool,
 ) -> tuple[Plan, State | None]:
+    optimizer = DampedNaturalGradient() if optimizer is None else optimizer
     if isinstance(optimizer, type) or not isinstance(optimizer, Optimizer):
         raise TypeError(
             "optimizer must be an object with init and update, such as "
@@ -168,20 +168,15 @@ def make_plan(
 
 
 def wants_whole_table(plan: Plan, rows: int | None) -> bool:
-    """Whether the optimizer judges its steps on all the rows. Raise if it would not get them."""
-    wants = getattr(plan.optimizer, "_whole_table", False)
-    if wants and (rows is None or (plan.batch_size or rows) < rows):
+    """`plan.whole_table`. Raise if such an optimizer would not get all the rows."""
+    if plan.whole_table and (rows is None or (plan.batch_size or rows) < rows):
         given = "a stream" if rows is None else f"batch_size={plan.batch_size} for {rows} rows"
         raise ValueError(
             f"{type(plan.optimizer).__name__} judges each step on the full batch; got {given}. "
             "Pass optimizer=ngd.optim.NaturalGradient(...), AdaptiveNaturalGradient(...) or "
             "GradientDescent(...)."
         )
-    return wants
-
-
-def _rows_shape(x: Any) -> tuple[int, ...]:
-    return tuple(x.shape if hasattr(x, "shape") else np.shape(x))[:-1]
+    return plan.whole_table
 
 
 _STREAM = "Without z, x must be a stream: an iterable of pairs (x, z)"
@@ -207,7 +202,7 @@ def _batches(stream: Iterable[Any], loss: int, current: Callable[[], Model]) -> 
         net, (x, z, *weights) = current(), pair
         try:
             data = Data.checked(x, z, net._layout, net._backend, net.dtype, loss, empty=True)
-            data = data.weighted(weights[0], _rows_shape(x), relative=False) if weights else data
+            data = data.weighted(weights[0], rows_shape(x), relative=False) if weights else data
         except (TypeError, ValueError) as error:
             raise type(error)(f"In item {number} of the stream: {error}") from None
         if data.rows:

@@ -7,8 +7,8 @@ import numpy as np
 
 from .._backend import Array, on_device
 from .._network import Layout, Parts
-from .._reparametrized import Angles, Reparametrized
-from ._pair import Model, Pair, network_of
+from .._reparametrized import Angles, Reparametrized, network_of
+from ._pair import Model, Pair
 from ._symmetry import Symmetry, symmetry_of
 
 _MOST_BRANCHES = 100_000

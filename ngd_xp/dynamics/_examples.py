@@ -6,7 +6,8 @@ from typing import Any
 from .._backend import Array, on_device
 from .._checks import Pending, as_count, as_generator, as_positive
 from .._network import Data
-from ._pair import Model, check_model, network_of
+from .._reparametrized import network_of
+from ._pair import Model, check_model
 
 _ENTRIES_AT_ONCE = 2**20  # of the inputs, the noise and the hidden units, over the batch
 

@@ -6,13 +6,9 @@ from typing import Any
 from .._activations import AnyActivation
 from .._backend import Array, sharded
 from .._network import Perceptron
-from .._reparametrized import Reparametrized
+from .._reparametrized import Reparametrized, network_of
 
 Model = Perceptron | Reparametrized
-
-
-def network_of(model: Model) -> Perceptron:
-    return model.net if isinstance(model, Reparametrized) else model
 
 
 def check_model(name: str, model: Any) -> None:

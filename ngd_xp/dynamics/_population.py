@@ -11,8 +11,8 @@ from .._backend import Array, on_device
 from .._checks import Pending, as_positive
 from .._fisher import fisher
 from .._network import Parts, Perceptron
-from .._reparametrized import Reparametrized
-from ._pair import Model, Pair, network_of
+from .._reparametrized import Reparametrized, network_of
+from ._pair import Model, Pair
 
 
 def _difference(student: Perceptron, teacher: Perceptron) -> Perceptron:

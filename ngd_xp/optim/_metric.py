@@ -10,6 +10,7 @@ from .._fisher._solver import Solver
 from .._fisher._structure import Structure
 from .._linalg import Factor
 from .._network import Perceptron
+from .._reparametrized import network_of
 from .._tables import TRAINED_RANGE
 from ._objective import Model
 
@@ -18,7 +19,7 @@ _ROUGH = Method(tol=1e-6, max_steps=200)
 
 def within_range(net: Model) -> Array:
     """Whether each network's Fisher matrix can be computed, (B,)."""
-    backend, inner = net._backend, getattr(net, "net", net)
+    backend, inner = net._backend, network_of(net)
     if not isinstance(inner, Perceptron):
         return backend.zeros((net._layout.count,)) == 0
     W, _, b, _ = inner._parts

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from .._backend import Array, rules
 from .._linalg import square_root
 from .._network import Data, Evaluation, Perceptron, Tangent
+from .._reparametrized import network_of
 
 # A Perceptron, or anything else with its `parameters`, `dtype`, `_with_flat`, `_backend` and the
 # batch of its `_layout`, and with the `_information` of a Reparametrized.
@@ -112,10 +113,6 @@ class Examples(Objective):
         """Float64 rows, (B, at most d, d), whose Gram matrix is these examples' Fisher matrix."""
 
 
-def _network(net: Model) -> Perceptron:
-    return net if isinstance(net, Perceptron) else net.net
-
-
 class Table(Examples):
     """Inputs and targets, for a Perceptron or a Reparametrized."""
 
@@ -128,14 +125,14 @@ class Table(Examples):
         return Table(self.data.take(rows))
 
     def _evaluate(self, net: Model, slopes: bool) -> Evaluation:
-        inner = _network(net)
+        inner = network_of(net)
         answer = self.data.evaluate(inner._parts, inner.activation, inner._layout, slopes=slopes)
         if inner is net or not slopes:
             return answer
         return answer._replace(gradient=net._pull_back(answer.gradient[:, None, :])[:, 0, :])
 
     def scores(self, net: Model) -> Array:
-        inner, data, backend, xp = _network(net), self.data, net._backend, net._backend.xp
+        inner, data, backend, xp = network_of(net), self.data, net._backend, net._backend.xp
         weights = [] if data.weights is None else [data.weights]
 
         def columns(x: Array, z: Array, weights: Array = None) -> Iterator[Array]:

@@ -14,7 +14,7 @@ from .._train import TrainResult
 from .._train._result import State
 from .._train._run import _WINDOW, _WORSE_ONLINE, Plan, Run, _reason, per_network
 from .._train._train import make_plan, wants_whole_table
-from ..optim import DampedNaturalGradient, Optimizer
+from ..optim import Optimizer
 from ..optim._objective import Examples
 from ._arrays import EPS, Shape, export, layout_of, picked
 from ._model import Model, check_model
@@ -277,7 +277,6 @@ def learn(
         raise ValueError("theta and data must not be empty. Pass a start, and some examples.")
     theta = theta.copy()
     start = _Point(model, theta, batch, theta)
-    optimizer = DampedNaturalGradient() if optimizer is None else optimizer
     plan, resumed = make_plan(
         start, optimizer, batch_size, epochs, tol, shuffle, rng, state, progress, streamed=False
     )
