@@ -6,7 +6,7 @@ import ngd_xp as ngd
 from ngd_xp._backend import _lapack
 from ngd_xp._fisher._iteration import Iteration
 from ngd_xp._fisher._method import Method
-from ngd_xp_kernels import cpu
+from ngd_xp_kernels.cpu import solver as cpu
 
 from .common import machine, median_seconds
 from .suites.harness import DAMPING, problem

@@ -1,5 +1,6 @@
 """Exact, sample-free Fisher matrices and natural gradients for one-hidden-layer networks."""
 
+from . import _renamed as _renamed
 from . import dynamics, optim, paper, preprocessing, singular
 from ._activations import Activation
 from ._assessment import Assessment, assess

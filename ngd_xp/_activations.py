@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ._backend import NUMPY, Array, Backend, rules
+from ._backend import NUMPY, Array, Backend, spec
 from ._checks import as_floats
 
 
@@ -95,33 +95,33 @@ _GAUSSIAN_EDGES = _around_zero(2.5, 5.0, 7.5, 10.0)
 
 BUILTINS = {
     "tanh": Builtin(
-        rules.TANH,
+        spec.TANH,
         _TANH_EDGES,
         lambda backend, h: backend.xp.tanh(h),
         lambda backend, h: 4 * _logistic_slope(backend, 2 * h),
     ),
     "bipolar": Builtin(
-        rules.BIPOLAR,
+        spec.BIPOLAR,
         _LOGISTIC_EDGES,
         lambda backend, h: backend.xp.tanh(h / 2),
         lambda backend, h: 2 * _logistic_slope(backend, h),
     ),
-    "logistic": Builtin(rules.LOGISTIC, _LOGISTIC_EDGES, _logistic, _logistic_slope),
+    "logistic": Builtin(spec.LOGISTIC, _LOGISTIC_EDGES, _logistic, _logistic_slope),
     "erf": Builtin(
-        rules.ERF,
+        spec.ERF,
         _GAUSSIAN_EDGES,
         lambda backend, h: backend.erf(math.sqrt(0.5) * h),
         lambda backend, h: 2 * _density(backend, h),
     ),
     "relu": Builtin(
-        rules.RELU,
+        spec.RELU,
         _around_zero(),
         lambda backend, h: backend.at_least(h, 0.0),
         lambda backend, h: backend.cast(h > 0, h.dtype),
     ),
-    "softplus": Builtin(rules.SOFTPLUS, _LOGISTIC_EDGES, _softplus, _logistic),
+    "softplus": Builtin(spec.SOFTPLUS, _LOGISTIC_EDGES, _softplus, _logistic),
     "gelu": Builtin(
-        rules.GELU,
+        spec.GELU,
         _GAUSSIAN_EDGES,
         lambda backend, h: h * _cdf(backend, h),
         lambda backend, h: _cdf(backend, h) + h * _density(backend, h),

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _activations
-from ._backend import Array, Backend, on_device, rules
+from ._backend import Array, Backend, on_device, spec
 from ._network import Data, Parts, Perceptron, check_loss, check_network, rows_shape
 from ._network._data import forward
 from ._network._losses import terms
@@ -116,7 +116,7 @@ def _gaussian(rows: _Rows, f: Array, z: Array, eps: float) -> tuple[float, bool]
 def _categorical(rows: _Rows, f: Array, z: Array, loss: int) -> tuple[float, bool]:
     """The mean log-likelihood, and whether some output's classes are separated."""
     backend, xp = rows.backend, rows.backend.xp
-    if loss == rules.SOFTMAX:
+    if loss == spec.SOFTMAX:
         right = z == backend.cast(f == xp.max(f, axis=-1, keepdims=True))
         right = xp.all(right, axis=-1, keepdims=True)
     else:
@@ -127,13 +127,13 @@ def _categorical(rows: _Rows, f: Array, z: Array, loss: int) -> tuple[float, boo
 
 
 def _count_parameters(net: Perceptron, loss: int, scales: bool) -> int:
-    layout, backend = net._layout, net._backend
+    layout, backend = net.layout, net.backend
     count, trained = layout.d, layout.trained
     if scales and "W" in trained and "a" in trained:  # a frozen threshold, unless 0, fixes a scale
-        count -= layout.m if "b" in trained else int((backend.read(net._parts.b) == 0).sum())
-    if loss == rules.SOFTMAX:
+        count -= layout.m if "b" in trained else int((backend.read(net.parts.b) == 0).sum())
+    if loss == spec.SOFTMAX:
         count -= layout.m * ("a" in trained) + ("c" in trained)
-    return count + layout.p * (loss == rules.SQUARED)
+    return count + layout.p * (loss == spec.SQUARED)
 
 
 def _swing(net: Perceptron, backend: Backend) -> Array:
@@ -150,12 +150,12 @@ def _inspect_units(
     net: Perceptron, rows: _Rows, hidden: Array, z: Array, loss: int, scales: bool
 ) -> tuple[tuple[int, ...], Pairs, Pairs]:
     backend, xp = rows.backend, rows.backend.xp
-    a, centred = backend.cast(net._parts.a[0, ...]), rows.centred(hidden)
-    if loss == rules.SOFTMAX:
+    a, centred = backend.cast(net.parts.a[0, ...]), rows.centred(hidden)
+    if loss == spec.SOFTMAX:
         a = a - xp.mean(a, axis=-1, keepdims=True)
     spread = rows.size(centred)
     constant = spread <= _DEAD * (rows.size(hidden) if scales else _swing(net, backend))
-    least = rows.size(rows.centred(z)) if loss == rules.SQUARED else xp.ones_like(z[0, :])
+    least = rows.size(rows.centred(z)) if loss == spec.SQUARED else xp.ones_like(z[0, :])
     yardstick = xp.maximum(rows.size(centred @ a), least)
     idle = xp.all(spread[:, None] * xp.abs(a) <= _DEAD * yardstick, axis=-1)
     dead = tuple(np.flatnonzero(backend.read(constant | idle)).tolist())
@@ -167,9 +167,9 @@ def _inspect_units(
 
 def _check(net: Any, loss: Any) -> int:
     check_network(net)
-    if net._layout.batch:
+    if net.layout.batch:
         raise ValueError(
-            f"net must be one network, but is a batch of shape {net._layout.batch}. Assess each "
+            f"net must be one network, but is a batch of shape {net.layout.batch}. Assess each "
             "member alone, as Perceptron(net.W[i], net.a[i], ...)."
         )
     if not isinstance(loss, str) or loss not in _LIKELIHOODS:
@@ -177,7 +177,7 @@ def _check(net: Any, loss: Any) -> int:
             f"loss must name a likelihood, one of {', '.join(map(repr, _LIKELIHOODS))}; got "
             f'{loss!r}. For a network trained with "brier", pass "logistic".'
         )
-    return check_loss(loss, net._layout.p)
+    return check_loss(loss, net.layout.p)
 
 
 @on_device
@@ -218,13 +218,13 @@ def assess(
     (10, ((0, 1),), False)
     """
     kind = _check(net, loss)
-    backend, xp, layout = net._backend, net._backend.xp, net._layout
+    backend, xp, layout = net.backend, net.backend.xp, net.layout
     data = Data.checked(x, z, layout, backend, net.dtype, kind)
     if sample_weight is not None:
         data = data.weighted(sample_weight, rows_shape(x))
     mass = float(data.rows if data.weighed is None else backend.read(data.mass)[0])
     rows, z = _Rows(data), backend.cast(backend.gather(data.z))[0, ...]
-    parts = Parts(*(backend.cast(backend.gather(part)) for part in net._parts))
+    parts = Parts(*(backend.cast(backend.gather(part)) for part in net.parts))
     scales = symmetry_of(net.activation, backend).scales
 
     with np.errstate(all="ignore"):
@@ -232,7 +232,7 @@ def assess(
             parts, net.activation, backend, backend.cast(data.x), None, slopes=False
         )
         hidden, f = hidden[0, ...], f[0, ...]
-        if kind == rules.SQUARED:
+        if kind == spec.SQUARED:
             mean, perfect = _gaussian(rows, f, z, float(xp.finfo(net.dtype).eps))
         else:
             mean, perfect = _categorical(rows, f, z, kind)
@@ -249,7 +249,7 @@ def assess(
         "some units are duplicates": duplicate,
         "some units are opposites": opposite,
         "the fit is perfect": perfect,
-        "the data are too few for the parameters": mass * (layout.p - (kind == rules.SOFTMAX)) <= k,
+        "the data are too few for the parameters": mass * (layout.p - (kind == spec.SOFTMAX)) <= k,
     }
     found = "; ".join(fault for fault, present in faults.items() if present)
     return Assessment(

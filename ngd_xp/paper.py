@@ -3,7 +3,7 @@
 from typing import Any
 
 from ._activations import AnyActivation, check_activation
-from ._backend import Array, on_device, rules
+from ._backend import Array, on_device, spec
 from ._checks import Pending, as_floats, shared_backend
 from ._fisher import fisher
 from ._network import Perceptron, check_network
@@ -40,7 +40,7 @@ def d1(w: Any, b: Any = 0.0, *, activation: AnyActivation = "tanh") -> Array:
     >>> print(f"{d1(3.356394020, activation='bipolar'):.9f}")
     0.075115603
     """
-    return _moment(rules.GG, w, b, activation)
+    return _moment(spec.GG, w, b, activation)
 
 
 def d2(w: Any, b: Any = 0.0, *, activation: AnyActivation = "tanh") -> Array:
@@ -53,7 +53,7 @@ def d2(w: Any, b: Any = 0.0, *, activation: AnyActivation = "tanh") -> Array:
     >>> print(f"{d2(3.356394020, activation='bipolar'):.9f}")
     0.007520159
     """
-    return _moment(rules.GGZZ, w, b, activation)
+    return _moment(spec.GGZZ, w, b, activation)
 
 
 @on_device
@@ -72,15 +72,15 @@ def committee_constants(net: Perceptron) -> tuple[Array, Array]:
     24.367011 18.243064
     """
     check_network(net)
-    backend, layout = net._backend, net._layout
+    backend, layout = net.backend, net.layout
     if layout.m > layout.n or "W" not in layout.trained:
         raise ValueError(
             f"Theorem 2 needs trained weights and m ≤ n; got m = {layout.m}, n = {layout.n} and "
             f"frozen={net.frozen}. Use ngd.cramer_rao_bound for this network."
         )
     if layout.m == layout.n:  # an input that no unit sees makes C part of the matrix
-        W = backend.xp.concat([net._parts.W, backend.xp.zeros_like(net._parts.W[..., :1])], axis=-1)
-        net = net._with_parts(net._parts._replace(W=W), net.dtype)
+        W = backend.xp.concat([net.parts.W, backend.xp.zeros_like(net.parts.W[..., :1])], axis=-1)
+        net = net.with_parts(net.parts._replace(W=W), net.dtype)
     inverse = fisher(net).inverse(method="schur")
     core, c1 = (factor.inverse_trace() for factor in inverse._factors)
     return inverse._export_numbers(core - layout.m * c1), inverse._export_numbers(c1)

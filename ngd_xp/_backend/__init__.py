@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import array_api_compat as compat
 import numpy as np
 
-from ngd_xp_kernels import rules
+from ngd_xp_kernels import spec
 
 from ._cupy import cupy_backend
 from ._dask import NUMPY, sharded, shards
@@ -19,10 +19,10 @@ __all__ = [
     "Backend",
     "backend_of",
     "on_device",
-    "rules",
     "sharded",
     "shards",
     "slabs",
+    "spec",
 ]
 
 P = ParamSpec("P")
@@ -53,7 +53,11 @@ def on_device(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
         for value in (*args, *kwargs.values()):
-            backend = getattr(value, "_backend", None) or backend_of(value)
+            backend = (
+                getattr(value, "backend", None)
+                or getattr(value, "_backend", None)
+                or backend_of(value)
+            )
             if isinstance(backend, Backend):
                 with backend.scope():
                     return function(*args, **kwargs)

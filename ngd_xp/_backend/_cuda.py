@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ngd_xp_kernels import rules
+from ngd_xp_kernels import spec
 
 from ._portable import Array, Backend, slabs
 
@@ -86,7 +86,7 @@ class CudaBackend(Backend, ABC):
             return A, gpu.factor(launcher, A, block)
         L = self.decompose(self.vendor_cholesky, A)
         # Whatever a failure leaves behind, it has a bad pivot or does not give A's diagonal back.
-        pivots = xp.linalg.diagonal(L) > math.sqrt(rules.SMALLEST_PIVOT)
+        pivots = xp.linalg.diagonal(L) > math.sqrt(spec.SMALLEST_PIVOT)
         diagonal = xp.linalg.diagonal(A)
         restored = xp.abs(xp.sum(L * L, axis=-1) - diagonal) < 1e-10 * diagonal
         positive = xp.all(pivots & restored, axis=-1)

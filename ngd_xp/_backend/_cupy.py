@@ -54,7 +54,7 @@ class CupyBackend(CudaBackend):
         return _load("cupyx.scipy.special", "the CUDA libraries").erfc(x)
 
     def kernels(self) -> tuple[ModuleType, Any]:
-        gpu = _load("ngd_xp_kernels.gpu", "numba-cuda")
+        gpu = _load("ngd_xp_kernels.cuda.solver", "numba-cuda")
         empty = functools.partial(self.xp.empty, dtype=self.xp.float64)
         return gpu, gpu.launcher(empty, self.xp.cuda.get_current_stream().ptr)
 

@@ -9,7 +9,7 @@ from types import ModuleType
 
 import numpy as np
 
-from ngd_xp_kernels import rules
+from ngd_xp_kernels import spec
 
 from ._portable import Array
 
@@ -19,7 +19,7 @@ _LEAF = 16
 
 @functools.cache
 def kernels() -> ModuleType:
-    from ngd_xp_kernels import cpu
+    from ngd_xp_kernels.cpu import solver as cpu
 
     return cpu
 
@@ -49,7 +49,7 @@ def cholesky(A: Array) -> tuple[Array, Array]:
         if len(A) == 1:
             return np.eye(A.shape[-1])[None], np.zeros(1, dtype=bool)
         return _by_halves(A)
-    return L, L.diagonal(axis1=1, axis2=2).min(axis=1) ** 2 > rules.SMALLEST_PIVOT
+    return L, L.diagonal(axis1=1, axis2=2).min(axis=1) ** 2 > spec.SMALLEST_PIVOT
 
 
 def _by_halves(A: Array) -> tuple[Array, Array]:

@@ -6,6 +6,6 @@ from types import ModuleType
 
 @functools.cache
 def online_kernels() -> ModuleType:
-    from ngd_xp_kernels import online
+    from ngd_xp_kernels.cpu import online
 
     return online

@@ -116,7 +116,7 @@ class NumpyBackend(Backend):
     def compiled_activation(self, kind: int, h: Array) -> tuple[Array, Array] | None:
         if h.size < _ACTIVATED_ENTRIES:
             return None
-        from ngd_xp_kernels import sigmoids
+        from ngd_xp_kernels.cpu import sigmoids
 
         if kind not in sigmoids.KINDS:
             return None

@@ -53,7 +53,7 @@ def whitening_steps(
             state, figures = _portable_steps(backend, state, block, weights[rows], rate)
             yield rows.start, state, figures
         return
-    from ngd_xp_kernels import whitening
+    from ngd_xp_kernels.cpu import whitening
 
     state = Linear(*(backend.copy(part, np.float64) for part in state))
     for rows in slabs(len(x), whitening.rows_a_slice(state.matrix.size + x.shape[1])):

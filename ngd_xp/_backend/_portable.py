@@ -11,7 +11,7 @@ import array_api_compat as compat
 import numpy as np
 from numpy.typing import NDArray
 
-from ngd_xp_kernels import rules
+from ngd_xp_kernels import spec
 
 Array: TypeAlias = Any
 
@@ -177,7 +177,7 @@ class Backend:
 
     def unit_scale(self, sizes: Array) -> Array:
         """What takes a diagonal of `sizes` to 1, from both sides."""
-        return (sizes + self.cast(sizes < rules.VANISHED)) ** -0.5
+        return (sizes + self.cast(sizes < spec.VANISHED)) ** -0.5
 
     def equilibrate(
         self, A: Array, sizes: Array, damping: Array, shift: float
@@ -197,7 +197,7 @@ class Backend:
         """
         xp = self.xp
         if A.shape[-1] == 1:
-            positive = A > rules.SMALLEST_PIVOT
+            positive = A > spec.SMALLEST_PIVOT
             return xp.sqrt(xp.where(positive, A, xp.ones_like(A))), positive[:, 0, 0]
         half = A.shape[-1] // 2
         top, top_positive = self.cholesky(A[:, :half, :half], block)

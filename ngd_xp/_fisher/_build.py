@@ -47,8 +47,8 @@ def fisher(net: Perceptron, noise_std: Any = 1.0, *, mean: Any = None, cov: Any 
     array([2., 5.])
     """
     check_network(net)
-    pending = Pending(net._backend)
-    noise_std = as_positive("noise_std", noise_std, pending, (net._layout.p,), "output")
+    pending = Pending(net.backend)
+    noise_std = as_positive("noise_std", noise_std, pending, (net.layout.p,), "output")
     if mean is None and cov is None:
         return Fisher(Structure.of(net, noise_std, pending))
     return gaussian_fisher(net, noise_std, Gaussian.checked(net, mean, cov, pending), pending)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._backend import Array, Backend, rules
+from .._backend import Array, Backend, spec
 from .._checks import Pending
 from .._errors import SingularFisherError, warn_ill_conditioned
 from .._linalg import Factor
@@ -123,7 +123,7 @@ def _units(mask: Array) -> str:
 def _causes(structure: Structure, index: int) -> Iterator[str]:
     """The reasons for singularity that one network of the batch shows; at least one."""
     core, net = structure.core, structure.net
-    arrays = (core.s, core.U, core.a, net._parts.b, core.moment(rules.GG))
+    arrays = (core.s, core.U, core.a, net.parts.b, core.moment(spec.GG))
     s, U, a, b, slopes = (core.backend.read(x[index, ...]) for x in arrays)
     relu = net.activation == "relu"
     pairs = sorted(_close_pairs(np.column_stack([s[:, None] * U, b]), relu))
@@ -135,7 +135,7 @@ def _causes(structure: Structure, index: int) -> Iterator[str]:
     if not relu and (s < _SMALL_NORM).any():
         yield f"small weights make {_units(s < _SMALL_NORM)} nearly linear"
     yield from (f"{units} are nearly {relation}" for _, units, relation in pairs[:2])
-    if not pairs or core.layout.m > net._layout.n:
+    if not pairs or core.layout.m > net.layout.n:
         yield (
             "the parameters' effects are nearly dependent, as happens with many units on few "
             "inputs, with small weights or with saturated units"

@@ -6,7 +6,7 @@ the weight vectors: in the span's they give the core, and in the inputs' the who
 
 import functools
 
-from .._backend import Array, Backend, rules, slabs
+from .._backend import Array, Backend, slabs, spec
 from .._network import Layout, Parts
 from .._tables import Tables
 
@@ -34,7 +34,7 @@ class Entries:
         self.s, self.U, self.a, self.precision = s, U, a, precision
         self.weighted = a * precision  # ã = aΛ
         self.K = self.weighted @ a.mT
-        self.C = self.K * self.table(rules.T11)  # acts on each direction that no unit sees
+        self.C = self.K * self.table(spec.T11)  # acts on each direction that no unit sees
         self.across = backend.xp.linalg.diagonal(self.C)
 
     def along(self, U: Array) -> "Entries":
@@ -54,7 +54,7 @@ class Entries:
         plus, minus = ui + uj, ui - uj
         ss, sd, dd = (
             (self.K * self.table(which))[:, rows, columns, None]
-            for which in (rules.TSS, rules.TSD, rules.TDD)
+            for which in (spec.TSS, spec.TSD, spec.TDD)
         )
         left = xp.stack([plus, minus], axis=-1)
         blocks = left @ xp.stack([ss * plus + sd * minus, sd * plus + dd * minus], axis=-2)
@@ -71,11 +71,11 @@ class Entries:
         """Indexed by unit i, coordinate, and then the part's own axes."""
         weighted = self.weighted[:, rows, None, :]
         if part == "c":
-            return (self.moment(rules.GZ)[..., None] * self.U)[:, rows, :, None] * weighted
+            return (self.moment(spec.GZ)[..., None] * self.U)[:, rows, :, None] * weighted
         if part == "a":
-            own, other = self.table(rules.T20), self.table(rules.T11) * self.s[:, None, :]
+            own, other = self.table(spec.T20), self.table(spec.T11) * self.s[:, None, :]
         else:
-            own = self.K * self.table(rules.T21)
+            own = self.K * self.table(spec.T21)
             other = own.mT
         mean = self._mean_along(own, other, rows)
         return mean[..., None] * weighted[..., None, :] if part == "a" else mean
@@ -84,15 +84,15 @@ class Entries:
         noise = self.backend.eye(self.layout.p) * self.precision
         match parts:
             case "aa":
-                return self.table(rules.T00)[:, :, None, :, None] * noise[:, None, :]
+                return self.table(spec.T00)[:, :, None, :, None] * noise[:, None, :]
             case "ab":
-                return self.table(rules.T10).mT[:, :, None, :] * self.weighted.mT[:, None, ...]
+                return self.table(spec.T10).mT[:, :, None, :] * self.weighted.mT[:, None, ...]
             case "ac":
-                return self.moment(rules.F)[..., None, None] * noise
+                return self.moment(spec.F)[..., None, None] * noise
             case "bb":
                 return self.C
             case "bc":
-                return self.moment(rules.G)[..., None] * self.weighted
+                return self.moment(spec.G)[..., None] * self.weighted
             case _:
                 return self.backend.xp.broadcast_to(noise, (self.layout.count, *noise.shape))
 
@@ -124,7 +124,7 @@ class Entries:
         return xp.concat(rows, axis=-2)
 
     def _diagonal_with(self, weights: Array) -> Array:
-        outputs = self.moment(rules.FF)[..., None] * self.precision
+        outputs = self.moment(spec.FF)[..., None] * self.precision
         bias = None
         if "c" in self.layout.trained:
             bias = self.backend.zeros((self.layout.count, 1)) + self.precision
@@ -139,7 +139,7 @@ class Entries:
         return self._diagonal_with(self.across[..., None] + self.backend.zeros((self.layout.n,)))
 
     def diagonal(self) -> Array:
-        along = 4 * self.backend.xp.linalg.diagonal(self.K * self.table(rules.TSS))
+        along = 4 * self.backend.xp.linalg.diagonal(self.K * self.table(spec.TSS))
         weights = self.across[..., None] + along[..., None] * self.U**2
         return self._diagonal_with(self.backend.at_least(weights, 0.0))
 
@@ -156,9 +156,9 @@ class Entries:
     def _gains(self) -> tuple[Array, ...]:
         """The m×m arrays that every product multiplies by, each with an axis for the vectors."""
         ss, sd, dd, t21 = (
-            self.K * self.table(which) for which in (rules.TSS, rules.TSD, rules.TDD, rules.T21)
+            self.K * self.table(which) for which in (spec.TSS, spec.TSD, spec.TDD, spec.T21)
         )
-        t11 = self.table(rules.T11)
+        t11 = self.table(spec.T11)
         gains = (ss + sd, sd + dd, ss - sd, sd - dd, t21, t11 * self.s[:, None, :])
         return tuple(x[:, None, ...] for x in (*gains, t11 * self.s[:, :, None]))
 
@@ -170,8 +170,8 @@ class Entries:
             for part in Parts._fields
         )
         U, C, weighted = (x[:, None, ...] for x in (self.U, self.C, self.weighted))
-        t00, t10, t20 = (self.table(x)[:, None, ...] for x in (rules.T00, rules.T10, rules.T20))
-        f, g, gz = (self.moment(x)[:, None, :, None] for x in (rules.F, rules.G, rules.GZ))
+        t00, t10, t20 = (self.table(x)[:, None, ...] for x in (spec.T00, spec.T10, spec.T20))
+        f, g, gz = (self.moment(x)[:, None, :, None] for x in (spec.F, spec.G, spec.GZ))
         own_plus, own_minus, other_plus, other_minus, t21, t11_sj, t11_si = self._gains
         dot, db, dc = backend.vecdot, db[..., None], dc[..., None, :]
 

@@ -33,16 +33,16 @@ class GaussianSolver(Solver):
         pending: Pending,
     ) -> None:
         self._reduced, self._inputs, self._times = reduced, inputs, times
-        self._backend, self._layout = (
+        self.backend, self.layout = (
             reduced.backend,
-            reduced.layout.with_inputs(white.net._layout.n),
+            reduced.layout.with_inputs(white.net.layout.n),
         )
-        self._unwhiten = Change(self._backend, self._layout, self._layout, inputs.L_inverse)
+        self._unwhiten = Change(self.backend, self.layout, self.layout, inputs.L_inverse)
         self.structure, self.outside = reduced.structure, reduced.outside
         self._damping, self._method = reduced.floor, method
         self._verdict = Verdict(white, reduced.damping, self.outside, pending)
         self._prepare(vectors)
-        judge_loss(self._backend, reduced.losses)
+        judge_loss(self.backend, reduced.losses)
 
     def _new_factor(self) -> Factor:
         return self._reduced.factor()
@@ -67,7 +67,7 @@ class GaussianSolver(Solver):
 
     def _iterate(self, iteration: Iteration, V: Array, steps: int) -> Outcome:
         """A `tol` holds for the caller's own residual too, which may take further passes."""
-        backend, xp, tol = self._backend, self._backend.xp, self._method.tol
+        backend, xp, tol = self.backend, self.backend.xp, self._method.tol
 
         def correction(R: Array, goal: float | None, steps: int) -> Outcome:
             forces, free = self._restrict(R)
@@ -102,17 +102,17 @@ class GaussianSolver(Solver):
 
     def logdet(self) -> Array:
         """Of G + λI."""
-        reduced, layout = self._reduced, self._layout
+        reduced, layout = self._reduced, self.layout
         copies = layout.n - reduced.layout.n
         eliminated = copies * reduced.outside.logdet() + reduced.complement.logdet()
         return self.factor().logdet() + eliminated + layout.m * self._inputs.logdet
 
     def _checked(self, total: Array, gross: Array) -> Array:
-        judge_loss(self._backend, {_CANCELLED: gross / self._backend.at_least(total, 1e-300)})
+        judge_loss(self.backend, {_CANCELLED: gross / self.backend.at_least(total, 1e-300)})
         return total
 
     def trace(self) -> Array:
-        xp, reduced, complement = self._backend.xp, self._reduced, self._reduced.complement
+        xp, reduced, complement = self.backend.xp, self._reduced, self._reduced.complement
         Y, rest = reduced.split(reduced.uncentre(self.factor().root.mT))
         free, gross, grams = complement.variances(self._unwhiten)
         Y, gamma = complement.unrotated(Y), complement.axes.squares
@@ -121,7 +121,7 @@ class GaussianSolver(Solver):
         return self._checked(total, xp.sum(gamma * xp.sum(gross, axis=-1), axis=-1))
 
     def diagonal(self) -> Array:
-        backend, xp, layout = self._backend, self._backend.xp, self._layout
+        backend, xp, layout = self.backend, self.backend.xp, self.layout
         columns, complement = self.factor().root.mT, self._reduced.complement
         shares, rest = (
             complement.axes.P**2,

@@ -71,8 +71,8 @@ class Gaussian:
 
     @classmethod
     def checked(cls, net: Perceptron, mean: Any, cov: Any, pending: Pending) -> "Gaussian":
-        backend, xp, n = net._backend, net._backend.xp, net._layout.n
-        if sharded(net._parts.W):
+        backend, xp, n = net.backend, net.backend.xp, net.layout.n
+        if sharded(net.parts.W):
             raise TypeError(
                 "mean and cov need W in memory, but it is a Dask array. Build the Perceptron from "
                 "W.compute(), or whiten the inputs and leave mean and cov out."
@@ -109,14 +109,14 @@ class Gaussian:
 
         Given a mean, its b is trained whenever W is.
         """
-        backend, xp, layout = net._backend, net._backend.xp, net._layout
+        backend, xp, layout = net.backend, net.backend.xp, net.layout
         trained = set(layout.trained)
         if self.mean is not None and "W" in trained:
             trained.add("b")
         names = tuple(name for name in Parts._fields if name in trained)
         target = Layout(layout.batch, layout.n, layout.m, layout.outputs, names)
         change = Change(backend, layout, target, self.L, self.mean)
-        W, a, b, c = (backend.cast(part) for part in net._parts)
+        W, a, b, c = (backend.cast(part) for part in net.parts)
         with np.errstate(all="ignore"):
             white = change.weights(W)
             b = b if self.mean is None else b + backend.vecdot(W, self.mean)
@@ -136,8 +136,8 @@ class Gaussian:
             loss = xp.maximum(terms, xp.sqrt(backend.vecdot(centre, centre)))
             cause = "mean dwarfs the inputs' spread. Subtract it from the inputs, and add Wᵀμ to b"
             judge_loss(backend, {cause: loss})
-        whitened = net._with_parts(Parts(white, a, b, c), xp.float64)
-        vars(whitened).update(_layout=target)
+        whitened = net.with_parts(Parts(white, a, b, c), xp.float64)
+        vars(whitened).update(layout=target)
         return whitened, change
 
     def centre(self, backend: Backend) -> Array:

@@ -44,7 +44,7 @@ class FisherInverse(Operator):
         return [factor.inverse_eigenvalues() for factor in self._factors]
 
     def _diagonal(self) -> Array:
-        backend, xp, layout = self._backend, self._backend.xp, self._structure.core.layout
+        backend, xp, layout = self.backend, self.backend.xp, self._structure.core.layout
         Z, basis = self._core.inverse, self._structure.basis
         if basis is None or self._outside is None:
             return backend.copy(xp.linalg.diagonal(Z), Z.dtype)
@@ -63,14 +63,14 @@ class FisherInverse(Operator):
 
     def _lift(self, i: Index, j: Index, rows: Array) -> Array:
         """A block in the inputs' coordinates, given Bᵀ."""
-        backend, layout = self._backend, self._structure.core.layout
+        backend, layout = self.backend, self._structure.core.layout
         block = self._core.inverse[:, layout.span(i), layout.span(j)]
         if self._outside is None:
             return block
         if isinstance(i, int) and isinstance(j, int):
             outside = self._outside.inverse[:, i, j, None, None]
             block = rows.mT @ (block - outside * backend.eye(layout.n)) @ rows
-            block += outside * backend.eye(self._layout.n)
+            block += outside * backend.eye(self.layout.n)
             return block
         block = rows.mT @ block if isinstance(i, int) else block
         return block @ rows if isinstance(j, int) else block
@@ -81,10 +81,10 @@ class FisherInverse(Operator):
         return self._lift(i, j, basis.rows() if basis and lifted else None)
 
     def _dense(self) -> Array:
-        xp, basis = self._backend.xp, self._structure.basis
+        xp, basis = self.backend.xp, self._structure.basis
         if basis is None:
             return self._core.inverse
         rows = basis.rows()
-        indices: list[Index] = [*range(self._layout.m), *self._layout.trained[1:]]
+        indices: list[Index] = [*range(self.layout.m), *self.layout.trained[1:]]
         strips = [xp.concat([self._lift(i, j, rows) for j in indices], axis=-1) for i in indices]
         return xp.concat(strips, axis=-2)

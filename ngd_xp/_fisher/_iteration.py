@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._backend import Array, rules
+from .._backend import Array, spec
 from .._linalg import ConjugateGradients, Factor, Outcome, greatest_eigenvalue, probe
 from ._condition import SINGULAR
 from ._entries import Entries
@@ -23,7 +23,7 @@ class Iteration:
         self._core, self._damping = core, damping[:, None, None]
         self.scale = backend.unit_scale(core.sizes + damping[:, None])
         # No eigenvalue exceeds the sum of the greatest ones of the diagonal blocks.
-        along = xp.linalg.diagonal(core.K) * core.moment(rules.GGZZ)
+        along = xp.linalg.diagonal(core.K) * core.moment(spec.GGZZ)
         along = along * backend.unit_scale(core.across + damping[:, None]) ** 2
         self._norm = xp.sum(along, axis=-1) + layout.m * (layout.p + 2) + layout.p
 

@@ -21,13 +21,13 @@ class Fisher(Operator):
         return self._structure.apply(V, core.times, core.C)
 
     def _colour(self, V: Array) -> Array:
-        backend, structure, core = self._backend, self._structure, self._structure.core
+        backend, structure, core = self.backend, self._structure, self._structure.core
         root = square_root(backend, structure.dense_core(), core.sizes)
         outside = square_root(backend, core.C, core.across).mT if structure.copies else None
         return structure.apply(V, lambda X: X @ root, outside)
 
     def _trace(self) -> Array:
-        xp, core = self._backend.xp, self._structure.core
+        xp, core = self.backend.xp, self._structure.core
         return xp.sum(core.diagonal(), axis=-1) + self._structure.copies * xp.linalg.trace(core.C)
 
     def _diagonal(self) -> Array:
@@ -37,7 +37,7 @@ class Fisher(Operator):
         return -self.inverse(method="schur")._logdet()
 
     def _eigenvalues(self) -> list[Array]:
-        backend, structure = self._backend, self._structure
+        backend, structure = self.backend, self._structure
         matrices = [structure.dense_core(), *([structure.core.C] if structure.copies else [])]
         return [
             backend.at_least(backend.decompose(backend.xp.linalg.eigvalsh, A), 0.0)
@@ -58,7 +58,7 @@ class Fisher(Operator):
     def _inverse(
         self, damping: Any, method: Method, vectors: int, pending: Pending
     ) -> FisherInverse:
-        damping = as_positive("damping", damping, pending, self._layout.batch, "network", zero=True)
+        damping = as_positive("damping", damping, pending, self.layout.batch, "network", zero=True)
         return FisherInverse(Solver(self._structure, damping, method, vectors, pending))
 
     @on_device
@@ -102,7 +102,7 @@ class Fisher(Operator):
         array([0.5, 0.5])
         """
         chosen = Method.checked(method, tol, max_steps)
-        return self._inverse(damping, chosen, _EXPECTED_VECTORS, Pending(self._backend))
+        return self._inverse(damping, chosen, _EXPECTED_VECTORS, Pending(self.backend))
 
     @on_device
     def solve(
@@ -127,7 +127,7 @@ class Fisher(Operator):
         >>> np.allclose(G @ step + 1e-6 * step, v)
         True
         """
-        pending = Pending(self._backend)
+        pending = Pending(self.backend)
         v = self._check_vectors(v, pending)
         chosen, vectors = Method.checked(method, tol, max_steps), self._count_vectors(v)
         return self._inverse(damping, chosen, vectors, pending)._product(v)

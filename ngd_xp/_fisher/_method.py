@@ -47,7 +47,7 @@ class Method(NamedTuple):
 
 def _usual_steps(structure: Structure) -> float:
     """A rough fit to the step counts in docs/performance.md."""
-    layout = structure.net._layout
+    layout = structure.net.layout
     return 12 + 150 * math.sqrt(layout.m) / layout.n if "W" in layout.trained else 2
 
 

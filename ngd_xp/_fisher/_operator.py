@@ -24,8 +24,8 @@ class Operator(ABC):
 
     def __init__(self, structure: Structure) -> None:
         self._structure = structure
-        self._backend = structure.net._backend
-        self._layout = structure.net._layout
+        self.backend = structure.net.backend
+        self.layout = structure.net.layout
 
     @abstractmethod
     def _times(self, V: Array) -> Array:
@@ -57,19 +57,19 @@ class Operator(ABC):
     @property
     def _normals(self) -> int:
         """The length of the rows that `_colour` takes."""
-        return self._layout.d
+        return self.layout.d
 
     def _export(self, x: Array) -> Array:
         """Give a new (B, ...) array the caller's batch axes and dtype."""
-        return self._layout.unflatten(self._backend, self._backend.cast(x, self.dtype))
+        return self.layout.unflatten(self.backend, self.backend.cast(x, self.dtype))
 
     def _export_numbers(self, x: Array) -> Array:
-        return self._export(x)[()] if not self._layout.batch else self._export(x)
+        return self._export(x)[()] if not self.layout.batch else self._export(x)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """(..., d, d)."""
-        return (*self._layout.batch, self._layout.d, self._layout.d)
+        return (*self.layout.batch, self.layout.d, self.layout.d)
 
     @property
     def dtype(self) -> Any:
@@ -79,7 +79,7 @@ class Operator(ABC):
     def _check_vectors(
         self, v: Any, pending: Pending | None = None, *, rows: bool = False
     ) -> Array:
-        v = as_floats("v", v, self._backend, self.dtype, pending, lazy=True)
+        v = as_floats("v", v, self.backend, self.dtype, pending, lazy=True)
         shape, vector = tuple(v.shape), self.shape[:-1]
         without_k = (*shape[:-2], *shape[-1:]) if rows else shape[:-1]
         if shape != vector and (len(shape), without_k) != (len(vector) + 1, vector):
@@ -91,11 +91,11 @@ class Operator(ABC):
         return v
 
     def _count_vectors(self, v: Array) -> int:
-        return math.prod(v.shape[len(self._layout.batch) + 1 :])
+        return math.prod(v.shape[len(self.layout.batch) + 1 :])
 
     def _product(self, v: Array) -> Array:
         """The product with checked (..., d) or (..., d, k)."""
-        backend, xp, layout = self._backend, self._backend.xp, self._layout
+        backend, xp, layout = self.backend, self.backend.xp, self.layout
         k = self._count_vectors(v)
         V = backend.transposed(xp.reshape(v, (layout.count, layout.d, k)))
         if k > 1:  # BLAS needs each vector's entries side by side
@@ -114,7 +114,7 @@ class Operator(ABC):
         v = self._check_vectors(v, rows=True)
         if v.ndim < len(self.shape):
             return self._product(v)
-        return self._backend.transposed(self._product(self._backend.transposed(v)))
+        return self.backend.transposed(self._product(self.backend.transposed(v)))
 
     @on_device
     def trace(self) -> Array:
@@ -140,7 +140,7 @@ class Operator(ABC):
 
         With `mean` or `cov` they come from a dense matrix, in O(d³).
         """
-        xp = self._backend.xp
+        xp = self.backend.xp
         core, *outside = self._eigenvalues()
         if chunks := self._structure.chunks:
             values = np.concat([core, *outside], axis=-1)
@@ -156,15 +156,15 @@ class Operator(ABC):
 
         `rng` is a seed or a `numpy.random.Generator`. Each draw costs about one product.
         """
-        shape = (self._layout.count, as_count("k", k), self._normals)
+        shape = (self.layout.count, as_count("k", k), self._normals)
         if chunks := self._structure.chunks:
             white = shards().normal(as_generator(rng), shape, chunks, self.dtype)
         else:
-            white = self._backend.put(as_generator(rng).standard_normal(shape), self.dtype)
+            white = self.backend.put(as_generator(rng).standard_normal(shape), self.dtype)
         return self._export(self._colour(white))
 
     def _check_index(self, name: str, index: Any) -> Index:
-        layout = self._layout
+        layout = self.layout
         units = range(layout.m if "W" in layout.trained else 0)
         parts = [part for part in layout.trained if part != "W"]
         if isinstance(index, str) and index in parts:
@@ -181,13 +181,13 @@ class Operator(ABC):
     def block(self, i: Index, j: Index) -> Array:
         """One dense block. An index is a unit's number from 0 (its weights), "a", "b" or "c"."""
         i, j = self._check_index("i", i), self._check_index("j", j)
-        spans = (self._layout.span(index) for index in (i, j))
-        shape = (*self._layout.batch, *(span.stop - span.start for span in spans))
+        spans = (self.layout.span(index) for index in (i, j))
+        shape = (*self.layout.batch, *(span.stop - span.start for span in spans))
         check_size("This block", shape, "Use G @ v or G.diagonal(), which never form it.")
-        W = self._structure.net._parts.W
+        W = self._structure.net.parts.W
         if sharded(W) and (isinstance(i, int) or isinstance(j, int)):
             check_size("A unit's block needs W in memory. That", W.shape, "Use G @ v.")
-        return self._export(self._backend.copy(self._block(i, j), self.dtype))
+        return self._export(self.backend.copy(self._block(i, j), self.dtype))
 
     @on_device
     def to_dense(self) -> Array:
@@ -206,12 +206,12 @@ class Operator(ABC):
         """A `scipy.sparse.linalg.LinearOperator`, for one network of NumPy arrays."""
         from scipy.sparse.linalg import LinearOperator
 
-        if self._layout.batch:
+        if self.layout.batch:
             raise ValueError(
-                f"to_scipy needs one network, but this is a batch of shape {self._layout.batch}. "
+                f"to_scipy needs one network, but this is a batch of shape {self.layout.batch}. "
                 "Build a Perceptron from one batch index."
             )
-        library = "dask" if sharded(self._structure.net._parts.W) else self._backend
+        library = "dask" if sharded(self._structure.net.parts.W) else self.backend
         if library is not NUMPY:
             raise TypeError(
                 f"SciPy needs NumPy arrays, but this network's are of {library}. Build the "

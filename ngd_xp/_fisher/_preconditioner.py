@@ -7,7 +7,7 @@ c), and exact in every parameter up to Hermite degree 2 in x. docs/mathematics.m
 import math
 from collections.abc import Iterator
 
-from .._backend import Array, Backend, rules
+from .._backend import Array, Backend, spec
 from .._checks import check_size
 from .._linalg import Factor
 from ._entries import Entries
@@ -29,7 +29,7 @@ class _Radial(Entries):
         super().__init__(backend, layout, core.tables, core.s, alive, core.a, core.precision)
 
     def _weights_by_weights(self, rows: slice, columns: slice) -> Array:
-        rho, ss, dd = self.rho, self.table(rules.TSS), self.table(rules.TDD)
+        rho, ss, dd = self.rho, self.table(spec.TSS), self.table(spec.TDD)
         along = (self.C * rho + self.K * (ss * (1 + rho) ** 2 - dd * (1 - rho) ** 2)) * self.U.mT
         # A zero weight vector has no length to change. Its variable stays apart from the rest.
         return along * self.U + self.C * self.backend.eye(self.layout.m) * (1 - self.U)
@@ -93,12 +93,12 @@ class Preconditioner:
         """Set up the moves across each wᵢ. Return what removing them adds to the radial block."""
         backend, xp, core, rho = self.backend, self.backend.xp, self._core, self.radial.rho
         a = core.a * xp.sqrt(core.precision)
-        curved = a * core.moment(rules.GZ)[..., None]
+        curved = a * core.moment(spec.GZ)[..., None]
         # Degree 2 is exact for the one mix of outputs that holds most of it.
         mix = xp.ones_like(a[:, :1, :])
         if core.layout.p > 1:
             mix = backend.decompose(xp.linalg.eigh, curved.mT @ curved)[1].mT[:, -1:, :]
-        alpha, beta = a * core.moment(rules.G)[..., None], curved @ mix.mT
+        alpha, beta = a * core.moment(spec.G)[..., None], curved @ mix.mT
 
         M = _factor(backend, core.C - beta * beta.mT * rho, core.across, damping)
         P = M.root.mT @ (beta * core.U)
@@ -125,7 +125,7 @@ class Preconditioner:
         """
         backend, xp, core = self.backend, self.backend.xp, self._core
         g0, g1, g2, g3 = (
-            core.moment(which)[..., None, None] for which in (rules.G, rules.GZ, rules.G2, rules.G3)
+            core.moment(which)[..., None, None] for which in (spec.G, spec.GZ, spec.G2, spec.G3)
         )
         s, a, alive = core.s[..., None, None], a[:, :, None, :], self.radial.U[..., None]
         outputs = backend.eye(core.layout.p) * xp.sqrt(core.precision)

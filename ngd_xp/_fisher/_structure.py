@@ -22,7 +22,7 @@ def require_gain(
 
     `also` names any arguments that the caller has scaled `a` by.
     """
-    xp = net._backend.xp
+    xp = net.backend.xp
     limit = min(float(xp.finfo(net.dtype).max) / _HEADROOM, 1e200)
     with np.errstate(all="ignore"):
         precision = 1 / noise_std**2
@@ -46,29 +46,29 @@ class Structure:
     @classmethod
     def of(cls, net: Perceptron, noise_std: Array, pending: Pending) -> "Structure":
         """Build it, with one read that also settles `pending`."""
-        backend = net._backend
-        a, b = backend.cast(net._parts.a), backend.cast(net._parts.b)
+        backend = net.backend
+        a, b = backend.cast(net.parts.a), backend.cast(net.parts.b)
         precision = require_gain(net, a, noise_std, pending)
 
         def decide(norms: Array, *questions: Array) -> list[bool]:
             require_range(pending, norms, b)
             return pending.settle(*questions)
 
-        s, U, basis = span_of(backend, net._parts.W, decide)
+        s, U, basis = span_of(backend, net.parts.W, decide)
         tables = coefficient_tables(net.activation, backend, s, b, U)
-        layout = net._layout.with_inputs(U.shape[-1])
+        layout = net.layout.with_inputs(U.shape[-1])
         core = Entries(backend, layout, tables, s, U, a, precision)
         return cls(net, core, basis if "W" in layout.trained else None)
 
     @property
     def copies(self) -> int:
         """How many times C occurs."""
-        return 0 if self.basis is None else self.net._layout.n - self.core.layout.n
+        return 0 if self.basis is None else self.net.layout.n - self.core.layout.n
 
     @property
     def chunks(self) -> tuple[int, ...] | None:
         """The chunks of a flat θ, if it is long because of a sharded W."""
-        layout, W = self.net._layout, self.net._parts.W
+        layout, W = self.net.layout, self.net.parts.W
         if self.basis is None or not sharded(W):
             return None
         rest = layout.d - layout.sizes["W"]
@@ -78,7 +78,7 @@ class Structure:
         """The entries in the inputs' own coordinates. Lazy ones serve for the diagonal alone."""
         if self.basis is None:
             return self.core
-        backend, s, W = self.core.backend, self.core.s[..., None], self.net._parts.W
+        backend, s, W = self.core.backend, self.core.s[..., None], self.net.parts.W
         W = backend.cast(W if lazy else backend.gather(W))
         return self.core.along(W / (s + backend.cast(s == 0)))
 
@@ -97,7 +97,7 @@ class Structure:
 
     def apply(self, V: Array, on_core: Callable[[Array], Array], outside: Array | None) -> Array:
         """Map the rows of V, (B, k, d): by `on_core` in the span, by the m×m `outside` off it."""
-        backend, xp, layout = self.core.backend, self.core.backend.xp, self.net._layout
+        backend, xp, layout = self.core.backend, self.core.backend.xp, self.net.layout
         if self.basis is None or outside is None:
             mapped = on_core(backend.cast(backend.gather(V)))
             return shards().cut(mapped, -1, (layout.d,)) if sharded(V) else mapped

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .. import _activations
 from .._activations import AnyActivation
-from .._backend import Array, Backend, rules, sharded, shards
+from .._backend import Array, Backend, sharded, shards, spec
 from .._checks import as_floats
 from . import _losses
 from ._layout import Layout, Parts
@@ -97,7 +97,7 @@ class Data:
     backend: Backend
     x: Array
     z: Array
-    loss: int = rules.SQUARED
+    loss: int = spec.SQUARED
     fixed: Array = None  # (B, N, m): a part of h that the parameters do not move
     mixer: Array = None  # (1 or B, n, k): the network's inputs are x @ mixer, which is not formed
     weights: Array = None  # (1 or B, N, 1): each example's factor in the mean loss
@@ -111,7 +111,7 @@ class Data:
         layout: Layout,
         backend: Backend,
         dtype: Any,
-        loss: int = rules.SQUARED,
+        loss: int = spec.SQUARED,
         *,
         empty: bool = False,
     ) -> "Data":
@@ -121,10 +121,10 @@ class Data:
         given = tuple(x.shape)
         x, rows = stack_inputs(x, layout, backend)
         expected, labels = (*given[:-2], *rows, *layout.outputs), (*given[:-2], *rows)
-        if loss == rules.SOFTMAX and tuple(z.shape) == labels:
+        if loss == spec.SOFTMAX and tuple(z.shape) == labels:
             z = _losses.one_hot(backend, z, layout.p)
         if tuple(z.shape) != expected:
-            also = f", or {labels} for labels," if loss == rules.SOFTMAX else ""
+            also = f", or {labels} for labels," if loss == spec.SOFTMAX else ""
             raise ValueError(
                 f"z must have shape {expected}{also} to match x of shape {given} and the network's "
                 f"outputs; got {tuple(z.shape)}. Targets never broadcast."
@@ -132,7 +132,7 @@ class Data:
         if rows == (0,) and not empty:
             raise ValueError("x has no rows, so the mean loss is undefined. Pass some examples.")
         # Classes often come as integers, which must not turn a float32 problem into float64.
-        dtype = xp.result_type(dtype, x.dtype, z.dtype if loss == rules.SQUARED else dtype)
+        dtype = xp.result_type(dtype, x.dtype, z.dtype if loss == spec.SQUARED else dtype)
         z = backend.cast(xp.reshape(z, (*x.shape[:2], layout.p)), dtype)
         return cls(backend, backend.cast(x, dtype), _losses.check_targets(loss, backend, z), loss)
 
@@ -213,7 +213,7 @@ class Data:
         else:
             sums = backend.total(share, 1, x, self.z, *extras.values())
         loss, *gradient = sums
-        curvature = None if self.loss == rules.SQUARED else gradient.pop(0)
+        curvature = None if self.loss == spec.SQUARED else gradient.pop(0)
         if not slopes:
             return Evaluation(loss, curvature, None)
         if self.mixer is not None:
@@ -244,7 +244,7 @@ def _share(
     def part(each: Array) -> Array:
         return each * (extras["weights"] / rows) if "weights" in extras else each / rows
 
-    if loss == rules.SQUARED:
+    if loss == spec.SQUARED:
         error = output - z
         share = part(error)
         means = [xp.sum(share * error, axis=(1, 2)) / 2]

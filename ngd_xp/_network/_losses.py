@@ -3,13 +3,13 @@
 from typing import Any
 
 from .._activations import BUILTINS
-from .._backend import Array, Backend, rules
+from .._backend import Array, Backend, spec
 
 LOSSES = {
-    "squared": rules.SQUARED,
-    "logistic": rules.BINARY,
-    "softmax": rules.SOFTMAX,
-    "brier": rules.BRIER,
+    "squared": spec.SQUARED,
+    "logistic": spec.BINARY,
+    "softmax": spec.SOFTMAX,
+    "brier": spec.BRIER,
 }
 
 _SUM_TOLERANCE = 1e-5  # probabilities that were rounded to float32 pass
@@ -45,14 +45,14 @@ def one_hot(backend: Backend, labels: Array, p: int) -> Array:
 
 def check_targets(loss: int, backend: Backend, z: Array) -> Array:
     """The targets, with softmax's brought to a sum of exactly 1."""
-    if loss == rules.SQUARED:
+    if loss == spec.SQUARED:
         return z
     if not _holds(backend, (z >= 0) & (z <= 1)):
         raise ValueError(
             "With this loss z holds probabilities, so it must lie from 0 to 1. Code two classes "
             "as 0 and 1."
         )
-    if loss != rules.SOFTMAX:
+    if loss != spec.SOFTMAX:
         return z
     total = backend.xp.sum(z, axis=-1, keepdims=True)
     if not _holds(backend, abs(total - 1) <= _SUM_TOLERANCE):
@@ -75,40 +75,40 @@ def terms(loss: int, backend: Backend, f: Array, z: Array) -> tuple[Array, Array
     S is the outputs' curvature, such that an example's Fisher matrix is JᵀSJ. For softmax it is
     scaled so that its mean is that of S's eigenvalues, leaving out the one that is always zero.
     """
-    if loss == rules.SOFTMAX:
+    if loss == spec.SOFTMAX:
         logs, p = _log_softmax(backend, f), f.shape[-1]
         chances = backend.xp.exp(logs)
         return -z * logs, chances - z, chances * (1 - chances) * (p / (p - 1))
     miss = (1 - z) * _sigmoid(backend, f) - z * _sigmoid(backend, -f)
     slope = _sigmoid_slope(backend, f)
-    if loss == rules.BINARY:
+    if loss == spec.BINARY:
         return z * _softplus(backend, -f) + (1 - z) * _softplus(backend, f), miss, slope
     return miss * miss / 2, miss * slope, slope * slope
 
 
 def resting_curvature(loss: int, p: int) -> float:
     """The mean of that diagonal where all logits are zero."""
-    return 1 / {rules.SQUARED: 1, rules.BINARY: 4, rules.SOFTMAX: p, rules.BRIER: 16}[loss]
+    return 1 / {spec.SQUARED: 1, spec.BINARY: 4, spec.SOFTMAX: p, spec.BRIER: 16}[loss]
 
 
 def curvature_root(loss: int, backend: Backend, f: Array) -> Array:
     """R, (B, N, p, p), with RᵀR = S."""
     xp = backend.xp
     eye = backend.cast(backend.eye(f.shape[-1]), f.dtype)
-    if loss == rules.SOFTMAX:
+    if loss == spec.SOFTMAX:
         chances = xp.exp(_log_softmax(backend, f))
         return xp.sqrt(chances)[..., None] * (eye - chances[..., None, :])
-    if loss == rules.SQUARED:
+    if loss == spec.SQUARED:
         return xp.broadcast_to(eye, (*f.shape, f.shape[-1]))
     slope = _sigmoid_slope(backend, f)
-    return (slope if loss == rules.BRIER else xp.sqrt(slope))[..., None] * eye
+    return (slope if loss == spec.BRIER else xp.sqrt(slope))[..., None] * eye
 
 
 def curvature_times(loss: int, backend: Backend, f: Array, v: Array) -> Array:
     """S·v, for changes v of the outputs."""
-    if loss == rules.SOFTMAX:
+    if loss == spec.SOFTMAX:
         chances = backend.xp.exp(_log_softmax(backend, f))
         return chances * (v - backend.xp.sum(chances * v, axis=-1, keepdims=True))
-    if loss == rules.SQUARED:
+    if loss == spec.SQUARED:
         return v
-    return v * _sigmoid_slope(backend, f) ** (2 if loss == rules.BRIER else 1)
+    return v * _sigmoid_slope(backend, f) ** (2 if loss == spec.BRIER else 1)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from .._activations import AnyActivation, check_activation
 from .._backend import Array, Backend, on_device, sharded, shards
@@ -78,9 +78,9 @@ class Perceptron:
     array([ 1.,  0.,  0.,  2.,  1., -1.])
     """
 
-    _backend: Backend
-    _parts: Parts
-    _layout: Layout
+    backend: Backend
+    parts: Parts
+    layout: Layout
     _given: tuple[str, ...]
     _activation: AnyActivation
 
@@ -117,9 +117,9 @@ class Perceptron:
             else:
                 parts.append(xp.full(shape, float(name == "a"), dtype=dtype, device=backend.device))
         vars(self).update(
-            _backend=backend,
-            _parts=Parts(*parts),
-            _layout=layout,
+            backend=backend,
+            parts=Parts(*parts),
+            layout=layout,
             _given=tuple(given),
             _activation=check_activation(activation),
         )
@@ -146,28 +146,28 @@ class Perceptron:
     def _part(self, name: str, *shape: int) -> Array:
         if name not in self._given:
             return None
-        part = self._backend.xp.reshape(getattr(self._parts, name), (*self._layout.batch, *shape))
-        return self._backend.protect(part)
+        part = self.backend.xp.reshape(getattr(self.parts, name), (*self.layout.batch, *shape))
+        return self.backend.protect(part)
 
     @property
     def W(self) -> Array:
         """The weights, (..., n, m)."""
-        return self._backend.transposed(self._part("W", self._layout.m, self._layout.n))
+        return self.backend.transposed(self._part("W", self.layout.m, self.layout.n))
 
     @property
     def a(self) -> Array:
         """The output weights, or None if they were not given."""
-        return self._part("a", self._layout.m, *self._layout.outputs)
+        return self._part("a", self.layout.m, *self.layout.outputs)
 
     @property
     def b(self) -> Array:
         """The thresholds, or None if they were not given."""
-        return self._part("b", self._layout.m)
+        return self._part("b", self.layout.m)
 
     @property
     def c(self) -> Array:
         """The output bias, or None if it was not given."""
-        return self._part("c", *self._layout.outputs)
+        return self._part("c", *self.layout.outputs)
 
     @property
     def activation(self) -> AnyActivation:
@@ -177,21 +177,25 @@ class Perceptron:
     @property
     def frozen(self) -> tuple[str, ...]:
         """The given parts that are not parameters."""
-        return tuple(name for name in self._given if name not in self._layout.trained)
+        return tuple(name for name in self._given if name not in self.layout.trained)
 
     @property
     def dtype(self) -> Any:
         """The floating dtype of every part."""
-        return self._parts.W.dtype
+        return self.parts.W.dtype
+
+    @property
+    def flat(self) -> Array:
+        return self.layout.join(self.backend, self.parts)
 
     @property
     @on_device
     def parameters(self) -> Array:
         """A new array θ = (w₁, …, w_m, a row by row, b, c) of the trained parts, (..., d)."""
-        return self._layout.unflatten(self._backend, self._layout.join(self._backend, self._parts))
+        return self.layout.unflatten(self.backend, self.flat)
 
     @on_device
-    def with_parameters(self, theta: Any) -> "Perceptron":
+    def with_parameters(self, theta: Any) -> Self:
         """The same model with the parameters `theta`, (..., d).
 
         A Dask array stays lazy. In a loop, persist it first, or each step repeats all before it.
@@ -201,29 +205,29 @@ class Perceptron:
         >>> Perceptron([[1.0, 2.0]], b=[0.0, 0.0]).with_parameters([5, 6, 7, 8]).b
         array([7., 8.])
         """
-        backend, layout = self._backend, self._layout
+        backend, layout = self.backend, self.layout
         theta = as_floats("theta", theta, backend, self.dtype, lazy=True)
         if tuple(theta.shape) != (*layout.batch, layout.d):
             raise ValueError(
                 f"theta must have the shape of net.parameters, {(*layout.batch, layout.d)}; "
                 f"got {tuple(theta.shape)}."
             )
-        return self._with_flat(backend.copy(theta, backend.xp.result_type(theta.dtype, self.dtype)))
+        return self.with_flat(backend.copy(theta, backend.xp.result_type(theta.dtype, self.dtype)))
 
-    def _with_flat(self, theta: Array) -> "Perceptron":
+    def with_flat(self, theta: Array) -> Self:
         """`with_parameters` with no check and no copy."""
-        layout = self._layout
-        theta = self._backend.xp.reshape(theta, (layout.count, layout.d))
-        parts = self._parts._replace(**layout.split(self._backend, theta))
-        return self._with_parts(parts, theta.dtype)
+        layout = self.layout
+        theta = self.backend.xp.reshape(theta, (layout.count, layout.d))
+        parts = self.parts._replace(**layout.split(self.backend, theta))
+        return self.with_parts(parts, theta.dtype)
 
-    def _with_parts(self, parts: Parts, dtype: Any) -> "Perceptron":
+    def with_parts(self, parts: Parts, dtype: Any) -> Self:
         """The same model with other parts, perhaps on another number of inputs."""
         net = object.__new__(type(self))
         vars(net).update(
             vars(self),
-            _parts=Parts(*(self._backend.cast(part, dtype) for part in parts)),
-            _layout=self._layout.with_inputs(parts.W.shape[-1]),
+            parts=Parts(*(self.backend.cast(part, dtype) for part in parts)),
+            layout=self.layout.with_inputs(parts.W.shape[-1]),
         )
         return net
 
@@ -233,10 +237,10 @@ class Perceptron:
 
         `x` is (N, n) or (n,), shared by the batch, or (..., N, n). With (n,) there is no N axis.
         """
-        backend, layout = self._backend, self._layout
+        backend, layout = self.backend, self.layout
         x, rows = stack_inputs(as_floats("x", x, backend, self.dtype, lazy=True), layout, backend)
         dtype = backend.xp.result_type(x.dtype, self.dtype)
-        parts = self._with_parts(self._parts, dtype)._parts
+        parts = self.with_parts(self.parts, dtype).parts
         output = predict(parts, self._activation, backend, backend.cast(x, dtype))
         return backend.xp.reshape(output, (*layout.batch, *rows, *layout.outputs))
 
@@ -251,9 +255,9 @@ class Perceptron:
         >>> Perceptron([[0.0], [0.0]]).gradient([1.0, 2.0], 3.0)
         array([-3., -6.])
         """
-        backend, layout = self._backend, self._layout
+        backend, layout = self.backend, self.layout
         data = Data.checked(x, z, layout, backend, self.dtype)
-        gradient = data.evaluate(self._parts, self._activation, layout).gradient
+        gradient = data.evaluate(self.parts, self._activation, layout).gradient
         return layout.unflatten(backend, gradient)
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:
@@ -267,7 +271,7 @@ class Perceptron:
         return build, (self.W, self.a, self.b, self.c)
 
     def __repr__(self) -> str:
-        layout = self._layout
+        layout = self.layout
         outputs = f", p={layout.p}" if layout.outputs else ""
         batch = f", batch={layout.batch}" if layout.batch else ""
         return (

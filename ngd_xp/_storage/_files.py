@@ -8,8 +8,8 @@ import numpy as np
 
 from .._activations import AnyActivation, check_activation
 from .._backend import NUMPY, Backend, backend_of
+from .._models import Reparametrized, network_of
 from .._network import Perceptron
-from .._reparametrized import Reparametrized, network_of
 from .._train import TrainResult
 from . import _archive
 from ._archive import RESTORE, Members
@@ -79,7 +79,7 @@ def save(path: str | os.PathLike[str], obj: Perceptron | Reparametrized | TrainR
             f"obj must be a Perceptron, an Angles or a TrainResult of one; got "
             f"{type(net).__name__}. To keep a run's state, save the whole result."
         )
-    backend, writer = net._backend, Writer(net._backend)
+    backend, writer = net.backend, Writer(net.backend)
     with backend.scope():
         if isinstance(obj, TrainResult):
             record = write_result(writer, obj)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from .. import _activations
 from .._activations import BUILTINS, AnyActivation
 from .._backend import Backend
+from .._models import Angles
 from .._network import Parts, Perceptron
-from .._reparametrized import Angles
 from ._records import FLOATS, InconsistentError, Reader, Record, Writer, fields, require
 
 _PARTS = ("W", "a", "b", "c")
@@ -107,16 +107,16 @@ def write_whitened(writer: Writer, start: Perceptron, white: Perceptron) -> Reco
     """Whitening may rescale parts that were never given, so `white` keeps all four."""
     return {
         "start": write_network(writer, "state.start", start),
-        **{x: writer.add(f"state.white.{x}", getattr(white._parts, x)) for x in _PARTS},
+        **{x: writer.add(f"state.white.{x}", getattr(white.parts, x)) for x in _PARTS},
     }
 
 
 def read_whitened(reader: Reader, record: Any, net: Any) -> tuple[Perceptron, Perceptron]:
     first, *names = fields(record, "whitened", start=dict, **dict.fromkeys(_PARTS, str))
     require(isinstance(net, Perceptron), "only a Perceptron is trained on whitened inputs")
-    start, layout = read_network(reader, first, net.activation), net._layout
+    start, layout = read_network(reader, first, net.activation), net.layout
     require(
-        isinstance(start, Perceptron) and (start._layout, start.dtype) == (layout, net.dtype),
+        isinstance(start, Perceptron) and (start.layout, start.dtype) == (layout, net.dtype),
         "the run's starting network is not of the same shape and dtype as its last",
     )
     inputs = np.shape(reader.unused.get(names[0], 0))[-1:] or (layout.n,)
@@ -125,8 +125,8 @@ def read_whitened(reader: Reader, record: Any, net: Any) -> tuple[Perceptron, Pe
         part: reader.array(name, (layout.count, *shapes[part]), dtypes)
         for part, name in zip(_PARTS, names, strict=True)
     }
-    return start, start._with_parts(Parts(**parts), net.dtype)
+    return start, start.with_parts(Parts(**parts), net.dtype)
 
 
 def dtype_name(net: Any) -> str:
-    return "float32" if net.dtype == net._backend.xp.float32 else "float64"
+    return "float32" if net.dtype == net.backend.xp.float32 else "float64"

@@ -81,7 +81,7 @@ def _read_state(reader: Reader, record: Record, net: Any) -> State:
         recent_losses=list,
         whitened=dict | None,
     )
-    fit, count = Fit.of(net, name, built_in), net._layout.count
+    fit, count = Fit.of(net, name, built_in), net.layout.count
     require(
         parameters == fit.parameters,
         f"the state is for {parameters} parameters, but the network has {fit.parameters}",
@@ -126,7 +126,7 @@ def read_result(reader: Reader, record: Record, activation: AnyActivation) -> Tr
         state=dict | None,
     )
     net = read_network(reader, network, activation)
-    batch, rows = net._layout.batch, np.shape(reader.unused.get(loss, 0))[:1] or (1,)
+    batch, rows = net.layout.batch, np.shape(reader.unused.get(loss, 0))[:1] or (1,)
 
     def per_network(name: str, dtype: str) -> Array:
         array = reader.array(name, batch, (dtype,))

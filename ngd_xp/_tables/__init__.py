@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._activations import BUILTINS, AnyActivation
-from .._backend import Array, Backend, rules
+from .._backend import Array, Backend, spec
 from .._checks import Pending
 from ._portable import portable_tables
 
@@ -13,7 +13,7 @@ TRAINED_RANGE = LARGEST / 2  # training stays clear of the limit
 
 
 class Tables(NamedTuple):
-    """Both are indexed by the constants in `rules`."""
+    """Both are indexed by the constants in `spec`."""
 
     pairs: Array  # (B, TABLES, m, m)
     units: Array  # (B, m, MOMENTS)
@@ -39,7 +39,7 @@ def coefficient_tables(
     """Integrate, for float64 norms and thresholds (B, m) and unit or zero directions (B, m, r)."""
     m = s.shape[1]
     if s.shape[0] == 0:
-        return Tables(backend.zeros((0, rules.TABLES, m, m)), backend.zeros((0, m, rules.MOMENTS)))
+        return Tables(backend.zeros((0, spec.TABLES, m, m)), backend.zeros((0, m, spec.MOMENTS)))
     rho = (directions @ directions.mT) * (1 - backend.eye(m))
     if isinstance(activation, str):
         kind, edges = BUILTINS[activation][:2]

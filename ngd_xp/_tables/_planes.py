@@ -1,6 +1,6 @@
 """Pairs that defeat the series, integrated on their plane with zᵢ = z and zⱼ = ρz + σy."""
 
-from .._backend import Array, rules
+from .._backend import Array, spec
 from ._quadrature import Quadrature
 
 
@@ -9,7 +9,7 @@ def _across(quadrature: Quadrature, slope: Array, offset: Array) -> Array:
     backend, xp = quadrature.backend, quadrature.backend.xp
 
     def integrate(slope: Array, offset: Array) -> Array:
-        edges = quadrature.panels(backend.put(rules.CROSS_EDGES), (quadrature.edges, slope, offset))
+        edges = quadrature.panels(backend.put(spec.CROSS_EDGES), (quadrature.edges, slope, offset))
         y, weights = quadrature.nodes(edges)
         f, g = quadrature.activate(slope[:, None] * y + offset[:, None])
         g = weights * g
@@ -21,8 +21,8 @@ def _across(quadrature: Quadrature, slope: Array, offset: Array) -> Array:
         ]
         return xp.stack(sums, axis=1)
 
-    panels = rules.CROSS_EDGES.size + quadrature.edges.shape[0]
-    return quadrature.in_slices(integrate, panels * rules.ORDER, (slope, offset))
+    panels = spec.CROSS_EDGES.size + quadrature.edges.shape[0]
+    return quadrature.in_slices(integrate, panels * spec.ORDER, (slope, offset))
 
 
 def integrate_planes(
@@ -32,7 +32,7 @@ def integrate_planes(
     backend, xp = quadrature.backend, quadrature.backend.xp
     plus, minus = backend.vecdot(ui + uj, ui + uj), backend.vecdot(ui - uj, ui - uj)
     halves = xp.sqrt(xp.stack([plus, minus]) / (plus + minus))
-    apart = backend.cast(halves > rules.PARALLEL)
+    apart = backend.cast(halves > spec.PARALLEL)
     c, e = xp.unstack(halves * apart)
     over_c, over_e = xp.unstack(apart / (halves + (1 - apart)))
     rho, sigma = c * c - e * e, 2 * c * e
@@ -49,14 +49,14 @@ def integrate_planes(
         return xp.stack([xp.sum(term, axis=1) for term in terms], axis=1)
 
     # The mean over y blurs each of unit j's bends by σ.
-    blur = (sj * sigma)[:, None, None] * backend.put(rules.CROSS_EDGES)
+    blur = (sj * sigma)[:, None, None] * backend.put(spec.CROSS_EDGES)
     blurred = xp.reshape(quadrature.bends[:, None] + blur, (sj.shape[0], -1))
     lines = [(quadrature.edges, si, bi), (quadrature.edges, sj * rho, bj), (blurred, sj * rho, bj)]
     edges = quadrature.panels(quadrature.grid(quadrature.width), *lines)
     arrays = (edges, si, bi, sj, bj, rho, sigma)
-    sums = quadrature.in_slices(integrate, edges.shape[1] * rules.ORDER, arrays)
+    sums = quadrature.in_slices(integrate, edges.shape[1] * spec.ORDER, arrays)
     ff, gf, gfz, fg, fgz, gg, *moments = xp.unstack(sums, axis=1)
-    t21, t12, ss, sd, dd = rules.from_plane(c, e, over_c, over_e, *moments)
+    t21, t12, ss, sd, dd = spec.from_plane(c, e, over_c, over_e, *moments)
     return (
         xp.stack([ff, gf, gg, gfz - rho * sj * gg, t21, ss, sd, dd], axis=1),
         xp.stack([ff, fg, gg, fgz - rho * si * gg, t12, ss, -sd, dd], axis=1),

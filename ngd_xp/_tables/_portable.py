@@ -6,7 +6,7 @@ The method is the kernels': Mehler's series where it converges, and the pair's p
 import math
 
 from .._activations import AnyActivation
-from .._backend import Array, Backend, rules
+from .._backend import Array, Backend, spec
 from ._planes import integrate_planes
 from ._quadrature import Quadrature
 from ._units import integrate_units
@@ -27,12 +27,12 @@ def _series(backend: Backend, s: Array, rho: Array, mean: Array, g: Array) -> Ar
     for k in reversed(range(terms)):
         total = total * rho + left[..., :, None, k] * right[..., None, :, k]
     *first, t22, t31 = xp.unstack(total, axis=1)
-    return xp.stack([*first, *rules.from_series(t31, t22, t31.mT)], axis=1)
+    return xp.stack([*first, *spec.from_series(t31, t22, t31.mT)], axis=1)
 
 
 def _diagonal(backend: Backend, s: Array, moments: Array) -> Array:
     xp = backend.xp
-    ff, gf, gfz, gg, ggz, ggzz = xp.unstack(moments[..., rules.FF : rules.G], axis=-1)
+    ff, gf, gfz, gg, ggz, ggzz = xp.unstack(moments[..., spec.FF : spec.G], axis=-1)
     zero = xp.zeros_like(s)
     return xp.stack([ff, gf, gg, gfz - s * gg, ggz / 2, (ggzz - gg) / 4, zero, zero], axis=1)
 
@@ -66,23 +66,23 @@ def portable_tables(
 ) -> tuple[Array, Array]:
     """The tables, (B, TABLES, m, m), and the units' moments, (B, m, MOMENTS)."""
     xp = backend.xp
-    needed = rules.terms_needed(float(backend.read(xp.max(xp.abs(rho)))))
+    needed = spec.terms_needed(float(backend.read(xp.max(xp.abs(rho)))))
     quadrature, *sums = integrate_units(
         activation,
         backend,
         xp.reshape(s, (-1,)),
         xp.reshape(b, (-1,)),
-        min(needed, rules.MAX_TERMS),
+        min(needed, spec.MAX_TERMS),
     )
     moments, coefficients = (xp.reshape(x, (*s.shape, -1)) for x in sums)
     if not backend.read(backend.finite(moments)):
         raise ValueError(
             "The activation's mean square overflows float64 at these weights. Use smaller weights."
         )
-    tables = _series(backend, s, rho, moments[..., rules.F], coefficients)
-    if needed > rules.MAX_TERMS:
-        tail = moments[..., rules.TAIL]
-        hard = xp.tril(~rules.series_converges(rho, tail[:, :, None], tail[:, None, :]))
+    tables = _series(backend, s, rho, moments[..., spec.F], coefficients)
+    if needed > spec.MAX_TERMS:
+        tail = moments[..., spec.TAIL]
+        hard = xp.tril(~spec.series_converges(rho, tail[:, :, None], tail[:, None, :]))
         tables = _redo_on_planes(quadrature, s, b, directions, tables, hard)
     on_diagonal = backend.eye(s.shape[1]) > 0
     return xp.where(on_diagonal, _diagonal(backend, s, moments)[..., None], tables), moments

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .. import _activations
 from .._activations import BUILTINS, AnyActivation
-from .._backend import Array, Backend, rules, slabs
+from .._backend import Array, Backend, slabs, spec
 from ._edges import edges_of, kinks_of
 
 _NODES_AT_ONCE = 2**18
@@ -27,8 +27,8 @@ class Quadrature:
         cls, activation: AnyActivation, backend: Backend, s: Array, b: Array, *, far: bool
     ) -> "Quadrature":
         xp = backend.xp
-        reach = rules.FAR_REACH if far else rules.NEAR_REACH
-        width = rules.FAR_WIDTH if far else rules.NEAR_WIDTH
+        reach = spec.FAR_REACH if far else spec.NEAR_REACH
+        width = spec.FAR_WIDTH if far else spec.NEAR_WIDTH
         if isinstance(activation, str):
             edges, bends = BUILTINS[activation].edges, backend.zeros((1,))
         else:
@@ -69,8 +69,8 @@ class Quadrature:
         backend, xp = self.backend, self.backend.xp
         start = edges[:, :-1, None]
         width = edges[:, 1:, None] - start
-        z = start + width * backend.put(rules.NODES)
-        weights = width * backend.put(rules.WEIGHTS) * xp.exp(-0.5 * z * z)
+        z = start + width * backend.put(spec.NODES)
+        weights = width * backend.put(spec.WEIGHTS) * xp.exp(-0.5 * z * z)
         shape = (z.shape[0], z.shape[1] * z.shape[2])
         return xp.reshape(z, shape), xp.reshape(weights, shape)
 

@@ -3,12 +3,12 @@
 import math
 
 from .._activations import AnyActivation
-from .._backend import Array, Backend, rules
+from .._backend import Array, Backend, spec
 from ._quadrature import Quadrature
 
 
 def _integrate(quadrature: Quadrature, s: Array, b: Array, count: int) -> Array:
-    """The moments before rules.G, followed by `count` Hermite coefficients of g."""
+    """The moments before spec.G, followed by `count` Hermite coefficients of g."""
     xp = quadrature.backend.xp
 
     def integrate(edges: Array, s: Array, b: Array) -> Array:
@@ -23,9 +23,9 @@ def _integrate(quadrature: Quadrature, s: Array, b: Array, count: int) -> Array:
             current, previous = (z * current - math.sqrt(k) * previous) / math.sqrt(k + 1), current
         return xp.stack(sums, axis=1)
 
-    grid = quadrature.grid(rules.RESOLUTION / math.sqrt(count))
+    grid = quadrature.grid(spec.RESOLUTION / math.sqrt(count))
     edges = quadrature.panels(grid, (quadrature.edges, s, b))
-    return quadrature.in_slices(integrate, edges.shape[1] * rules.ORDER, (edges, s, b))
+    return quadrature.in_slices(integrate, edges.shape[1] * spec.ORDER, (edges, s, b))
 
 
 def _tail(backend: Backend, energy: Array, coefficients: Array) -> Array:
@@ -34,8 +34,8 @@ def _tail(backend: Backend, energy: Array, coefficients: Array) -> Array:
     alive = energy > 0
     shares = coefficients[:, :-2] ** 2 / xp.where(alive, energy, xp.ones_like(energy))[:, None]
     left = backend.cast(alive) - xp.sum(shares, axis=1)
-    last = rules.TAIL_FACTOR * xp.sum(shares[:, -rules.TAIL_TERMS :], axis=1)
-    return xp.sqrt(xp.where(left > rules.PARSEVAL_FLOOR, left, last))
+    last = spec.TAIL_FACTOR * xp.sum(shares[:, -spec.TAIL_TERMS :], axis=1)
+    return xp.sqrt(xp.where(left > spec.PARSEVAL_FLOOR, left, last))
 
 
 def integrate_units(
@@ -48,12 +48,12 @@ def integrate_units(
     reach = quadrature.reach
     rim = quadrature.activate(xp.stack([b - reach * s, b + reach * s]))[1]
     rim = xp.max(rim * rim, axis=0) * math.exp(-reach * reach / 2)
-    far = (s > 0) & (rim >= rules.NEGLIGIBLE * sums[:, rules.GG])
+    far = (s > 0) & (rim >= spec.NEGLIGIBLE * sums[:, spec.GG])
     if backend.read(xp.any(far)):
         quadrature = Quadrature.covering(activation, backend, s, b, far=True)
         sums = _integrate(quadrature, s, b, terms + 2)
-    coefficients = sums[:, rules.G :]
-    full = terms == rules.MAX_TERMS
-    tail = _tail(backend, sums[:, rules.GG], coefficients) if full else xp.zeros_like(s)
+    coefficients = sums[:, spec.G :]
+    full = terms == spec.MAX_TERMS
+    tail = _tail(backend, sums[:, spec.GG], coefficients) if full else xp.zeros_like(s)
     extra = xp.stack([backend.cast(far), tail], axis=1)
-    return quadrature, xp.concat([sums[:, : rules.FAR], extra], axis=1), coefficients
+    return quadrature, xp.concat([sums[:, : spec.FAR], extra], axis=1), coefficients

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._activations import BUILTINS
-from .._backend import NUMPY, rules
+from .._backend import NUMPY, spec
 from .._backend._loops import online_kernels
 from .._network import Data, Layout, Parts, Perceptron, resting_curvature
 from .._tables import TRAINED_RANGE, coefficient_tables
@@ -48,7 +48,7 @@ class Loop(ABC):
     """One optimizer's loop for one kind of network and minibatch."""
 
     def __init__(self, optimizer: Any, net: Perceptron, loss: int, size: int) -> None:
-        layout = net._layout
+        layout = net.layout
         self.optimizer, self.layout, self.loss, self.size = optimizer, layout, loss, size
         self.whole = Layout(layout.batch, layout.n, layout.m, layout.outputs, Parts._fields)
         self.activation = str(net.activation)
@@ -65,10 +65,10 @@ class Loop(ABC):
         return max(1, int(min(count, copied, _NETWORK_SECONDS / self.seconds)))
 
     def _theta(self, net: Perceptron) -> Floats:
-        return _plain(self.whole.join(NUMPY, net._parts))
+        return _plain(self.whole.join(NUMPY, net.parts))
 
     def _network(self, like: Perceptron, theta: Floats) -> Perceptron:
-        return like._with_parts(Parts(**self.whole.split(NUMPY, theta)), like.dtype)
+        return like.with_parts(Parts(**self.whole.split(NUMPY, theta)), like.dtype)
 
     def advance(
         self, net: Perceptron, state: Any, made: int, data: Data, order: NDArray[np.intp]
@@ -117,7 +117,7 @@ def _polynomials(activation: str) -> Floats:
     place = 1 + (np.arange(panels)[:, None] + (t + 1) / 2) / panels
     s = (2.0 ** np.arange(_OCTAVES)[:, None, None] * place - 1).reshape(-1, 1) / stretch
     units = coefficient_tables(activation, NUMPY, s, 0 * s, np.ones((len(s), 1, 1))).units
-    values = units[:, 0, [rules.GG, rules.GGZZ]].reshape(_OCTAVES, panels, _TERMS, 2)
+    values = units[:, 0, [spec.GG, spec.GGZZ]].reshape(_OCTAVES, panels, _TERMS, 2)
     return np.linalg.solve(np.vander(t), values)
 
 
@@ -126,8 +126,8 @@ class _Natural(Loop):
         super().__init__(optimizer, net, loss, size)
         layout, m = self.layout, self.layout.m
         self.core = core = layout.with_inputs(min(layout.n, m))
-        lone = m == 1 and layout.trained == ("W",) and loss != rules.SOFTMAX
-        self.lone = lone and not net._parts.b.any()
+        lone = m == 1 and layout.trained == ("W",) and loss != spec.SOFTMAX
+        self.lone = lone and not net.parts.b.any()
         self.seconds *= 2
         if not self.lone:
             # The integrals of sharp units take a hundred times longer than others, and a run may
@@ -152,10 +152,10 @@ class _Natural(Loop):
             refresh=min(optimizer.refresh, 2**62),
             age=state.made % optimizer.refresh,
         )
-        anchors = self._theta(net if state.anchor is None else net._with_flat(state.anchor))
+        anchors = self._theta(net if state.anchor is None else net.with_flat(state.anchor))
         rule, *extra = ("unit", _polynomials(self.activation)) if self.lone else ("network",)
         kernels.run(rule, self.seconds, lesson, batch, metric, anchors, *extra)
-        anchor = self.layout.join(NUMPY, self._network(net, anchors)._parts)
+        anchor = self.layout.join(NUMPY, self._network(net, anchors).parts)
         return NaturalState(state.made + len(lesson.rates), anchor)
 
 
@@ -176,9 +176,9 @@ class _Adaptive(Loop):
 
 def loop_for(optimizer: Any, net: Any, loss: int, size: int) -> Loop | None:
     """The compiled loop, if there is one and it is the quicker. A subclass has none."""
-    if not isinstance(net, Perceptron) or net._backend is not NUMPY:
+    if not isinstance(net, Perceptron) or net.backend is not NUMPY:
         return None
-    layout, kind = net._layout, type(optimizer)
+    layout, kind = net.layout, type(optimizer)
     large = size > 1 and size * layout.n * layout.m > _BLAS_WORK
     if not isinstance(net.activation, str) or not layout.count or large:
         return None

@@ -28,13 +28,13 @@ class Learner:
 
     def __init__(self, net: Model, optimizer: Any, state: Any, made: int) -> None:
         self.net, self.optimizer, self.state, self.made = net, optimizer, state, made
-        self.done = net._backend.zeros((net._layout.count,)) > 0
+        self.done = net.backend.zeros((net.layout.count,)) > 0
         self._before: Model = None
 
     def _require(self, sound: Array, what: str) -> None:
-        backend, sound = self.net._backend, sound | self.done
+        backend, sound = self.net.backend, sound | self.done
         if not backend.all_true([sound])[0]:
-            self._diverge(self.net._layout.locate(int(backend.read(sound).argmin())), what)
+            self._diverge(self.net.layout.locate(int(backend.read(sound).argmin())), what)
 
     def _diverge(self, where: str, what: str) -> NoReturn:
         if self._before is None:
@@ -51,13 +51,13 @@ class Learner:
 
     def _adopt(self, net: Model, before: Model, state: Any, count: int) -> None:
         self.net, self._before, self.state, self.made = net, before, state, self.made + count
-        xp = net._backend.xp
+        xp = net.backend.xp
         self._require(xp.all(xp.isfinite(flat(net)), axis=-1), "a parameter")
 
     def measure(self, examples: Examples, *, slopes: bool) -> Array:
         """The mean loss, (B,). With `slopes`, the same pass leaves the gradient for an update."""
         loss = examples.evaluate(self.net, slopes=slopes).loss
-        self._require(self.net._backend.xp.isfinite(loss), "the loss")
+        self._require(self.net.backend.xp.isfinite(loss), "the loss")
         return loss
 
     def update(self, examples: Examples) -> None:
@@ -72,7 +72,7 @@ class Learner:
         advance: Callable[[int], None],
     ) -> Array:
         """Use each example once, `size` at a time. Return the sum of their losses on the way."""
-        backend, rows = self.net._backend, examples.rows
+        backend, rows = self.net.backend, examples.rows
         size, loop, total = min(size or rows, rows), None, backend.zeros(self.done.shape)
         if isinstance(examples, Table):
             if not sharded(examples.data.x, examples.data.z):
@@ -84,7 +84,7 @@ class Learner:
                 )
         order = np.arange(rows)[None, :]
         if rng is not None and size < rows:  # one order for all would tie their noise together
-            order = _shuffled(self.net._layout.count, rows, rng)
+            order = _shuffled(self.net.layout.count, rows, rng)
         at = by_hand = 0
         while at < rows:
             used = 0

@@ -31,7 +31,7 @@ class Fit(NamedTuple):
 
     @classmethod
     def of(cls, net: Model, optimizer: str, built_in: bool) -> "Fit":
-        return cls(optimizer, built_in, flat(net).shape[-1], net._layout.batch, str(net._backend))
+        return cls(optimizer, built_in, flat(net).shape[-1], net.layout.batch, str(net.backend))
 
     def __str__(self) -> str:
         name = self.optimizer if self.built_in else f"your own {self.optimizer}"

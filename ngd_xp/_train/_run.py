@@ -54,19 +54,19 @@ class _Mark(NamedTuple):
 
 
 def widened(net: Model, dtype: Any) -> Model:
-    return net if net.dtype == dtype else net._with_flat(net._backend.cast(flat(net), dtype))
+    return net if net.dtype == dtype else net.with_flat(net.backend.cast(flat(net), dtype))
 
 
 class Run:
     """One call of `train`. A network's result is recorded when it stops, whatever the rest do."""
 
     def __init__(self, net: Model, plan: Plan, state: State | None) -> None:
-        self._plan, self._backend, self._resumed = plan, net._backend, state
+        self._plan, self.backend, self._resumed = plan, net.backend, state
         optimizer = plan.optimizer
         start = (state.optimizer, state.made) if state else (optimizer.init(net), 0)
         self._learner = Learner(net, optimizer, *start)
         self._losses: list[Array] = []
-        self._stacked = net._backend.zeros((0, net._layout.count))  # those that a result has held
+        self._stacked = net.backend.zeros((0, net.layout.count))  # those that a result has held
         self._earlier: tuple[Array, ...] = ()  # the losses of the resumed run, before the first
         self._worse, self._streamed = _WORSE, False
         self._first: Array = None  # the loss to stay under, where the first is no measure of it
@@ -76,17 +76,17 @@ class Run:
 
     def _shown(self, net: Model, kept: Model = None) -> Model:
         """`net`, but for the networks that have stopped."""
-        if self._mark is None or self._backend.all_true([~self._learner.done])[0]:
+        if self._mark is None or self.backend.all_true([~self._learner.done])[0]:
             return net
-        theta = self._backend.cast(flat(kept or self._mark.net), net.dtype)
-        return net._with_flat(self._backend.xp.where(self._learner.done[:, None], theta, flat(net)))
+        theta = self.backend.cast(flat(kept or self._mark.net), net.dtype)
+        return net.with_flat(self.backend.xp.where(self._learner.done[:, None], theta, flat(net)))
 
     def _settle(self, batches: int = 0, kept: Model = None) -> None:
         learner, draws = self._learner, mark(self._plan.rng)
         net, state = self._shown(learner.net, kept), learner.state
         if net is not learner.net and self._mark and isinstance(state, AdaptiveState):
             held = (learner.done[:, None, None], self._mark.state.inverse, state.inverse)
-            state = state._replace(inverse=self._backend.xp.where(*held))
+            state = state._replace(inverse=self.backend.xp.where(*held))
         self._mark = _Mark(net, state, learner.made, draws, len(self._losses), batches)
 
     def _recent(self, count: int) -> tuple[Array, ...]:
@@ -95,15 +95,15 @@ class Run:
         return (*self._earlier, *own)[-_WINDOW - 1 :]
 
     def _judge(self) -> None:
-        xp, recent = self._backend.xp, self._recent(len(self._losses))
+        xp, recent = self.backend.xp, self._recent(len(self._losses))
         if len(recent) > _WINDOW and self._plan.tol > 0:
-            window = xp.stack([self._backend.cast(loss, recent[-1].dtype) for loss in recent])
+            window = xp.stack([self.backend.cast(loss, recent[-1].dtype) for loss in recent])
             spread = xp.max(window, axis=0) - xp.min(window, axis=0)
             self._learner.done = spread <= self._plan.tol * recent[-1]
 
     def _epochs(self, epoch: Callable[[], Array], was_done: Array = None) -> None:
         """Networks marked in `was_done` stay as they began, if an epoch confirms their loss."""
-        learner, backend, plan = self._learner, self._backend, self._plan
+        learner, backend, plan = self._learner, self.backend, self._plan
         for _ in range(plan.epochs):
             if backend.all_true([learner.done])[0]:
                 break
@@ -133,7 +133,7 @@ class Run:
         online = plan.batch_size is not None and plan.batch_size < examples.rows
         self._worse = _WORSE_ONLINE if online else _WORSE
         self._losses.append(learner.measure(examples, slopes=not online))
-        if resumed and resumed.same_loss(self._backend, self._losses[0]):
+        if resumed and resumed.same_loss(self.backend, self._losses[0]):
             self._earlier = resumed.recent
             self._judge()
         elif resumed:  # the data or the network are new, so what was known of the loss is void
@@ -155,7 +155,7 @@ class Run:
             self._epochs(epoch)
 
     def on_stream(self, stream: Stream) -> None:
-        learner, backend, start = self._learner, self._backend, self._learner.net
+        learner, backend, start = self._learner, self.backend, self._learner.net
         self._worse, self._streamed = _WORSE_ONLINE, True
         self._earlier = self._resumed.recent if self._resumed else ()
         waiting = stream(lambda: learner.net)
@@ -207,7 +207,7 @@ class Run:
     def _result(self, interruption: str | None) -> TrainResult:
         assert self._mark is not None
         net, optimizer, made, draws, count, batches = self._mark
-        backend, xp, layout, plan = self._backend, self._backend.xp, net._layout, self._plan
+        backend, xp, layout, plan = self.backend, self.backend.xp, net.layout, self._plan
         new = [loss[None, :] for loss in self._losses[self._stacked.shape[0] : count]]
         losses = xp.concat([backend.cast(rows, net.dtype) for rows in (self._stacked, *new)])
         self._stacked = backend.copy(losses, losses.dtype)
@@ -246,7 +246,7 @@ class Run:
 
 
 def per_network(net: Model, x: Array) -> Array:
-    return net._backend.xp.reshape(x, net._layout.batch) if net._layout.batch else x[0]
+    return net.backend.xp.reshape(x, net.layout.batch) if net.layout.batch else x[0]
 
 
 def _epochs(count: int) -> str:

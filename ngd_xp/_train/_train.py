@@ -9,8 +9,8 @@ import numpy as np
 
 from .._backend import backend_of, on_device, sharded
 from .._checks import as_count, as_generator, as_number
+from .._models import Reparametrized
 from .._network import Data, Perceptron, check_loss, check_network, rows_shape
-from .._reparametrized import Reparametrized
 from ..optim import DampedNaturalGradient, Optimizer
 from ..optim._objective import Model, Table
 from ._result import State, TrainResult
@@ -103,13 +103,13 @@ def train(
     """
     if not isinstance(net, Reparametrized):
         check_network(net)
-        if sharded(net._parts.W):
+        if sharded(net.parts.W):
             raise TypeError(
                 "train takes Dask arrays for x and z, but needs W in memory. Build the network "
                 "from W.compute(), or step it yourself with net.gradient and fisher(net).solve, "
                 "and persist each new θ."
             )
-    kind, streamed = check_loss(loss, net._layout.p), z is None
+    kind, streamed = check_loss(loss, net.layout.p), z is None
     plan, resumed = make_plan(
         net, optimizer, batch_size, epochs, tol, shuffle, rng, state, progress, streamed=streamed
     )
@@ -123,7 +123,7 @@ def train(
         run = Run(net, plan, resumed)
         return run.finish(lambda: run.on_stream(functools.partial(_batches, x, kind)))
 
-    data = Data.checked(x, z, net._layout, net._backend, net.dtype, kind)
+    data = Data.checked(x, z, net.layout, net.backend, net.dtype, kind)
     if sample_weight is not None:
         data = data.weighted(sample_weight, rows_shape(x))
     net = widened(net, data.x.dtype)
@@ -201,12 +201,12 @@ def _batches(stream: Iterable[Any], loss: int, current: Callable[[], Model]) -> 
             raise TypeError(f"{_STREAM}; its item {number} is a {type(pair).__name__}.")
         net, (x, z, *weights) = current(), pair
         try:
-            data = Data.checked(x, z, net._layout, net._backend, net.dtype, loss, empty=True)
+            data = Data.checked(x, z, net.layout, net.backend, net.dtype, loss, empty=True)
             data = data.weighted(weights[0], rows_shape(x), relative=False) if weights else data
         except (TypeError, ValueError) as error:
             raise type(error)(f"In item {number} of the stream: {error}") from None
         if data.rows:
-            found = found or not weights or not net._backend.all_true([data.weights == 0])[0]
+            found = found or not weights or not net.backend.all_true([data.weights == 0])[0]
             yield Table(data)
     if not found:
         raise ValueError(

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._backend import Array, Backend, rules
+from .._backend import Array, Backend, spec
+from .._inputs import WhiteInputs, average, column_means, emphasised, greatest_size, whiten
+from .._models import within_range
 from .._network import Data, Parts, Perceptron
 from .._tables import TRAINED_RANGE
-from .._whitening import WhiteInputs, average, column_means, emphasised, greatest_size, whiten
-from ..optim._metric import within_range
 from ..optim._objective import Model, Table
 from ._result import State, TrainResult
 from ._run import Plan, Run, per_network
@@ -41,9 +41,9 @@ class Whitened:
 
         If the weights `decay`, they are taken out of the directions that the data lack.
         """
-        backend, xp, layout = net._backend, net._backend.xp, net._layout
+        backend, xp, layout = net.backend, net.backend.xp, net.layout
         given, dtype = net, data.x.dtype
-        W, a, b, c = (backend.cast(part) for part in net._parts)
+        W, a, b, c = (backend.cast(part) for part in net.parts)
         weights = None if data.weights is None else backend.cast(data.weights)
         inputs = whiten(backend, data.x, "b" in layout.trained, weights)
         white_W, white_b = W @ inputs.colourer, b + xp.sum(W * inputs.mean, axis=-1)
@@ -51,7 +51,7 @@ class Whitened:
         if lacking and decays and "W" in layout.trained:
             W = white_W @ inputs.whitener.mT
             b = white_b - xp.sum(W * inputs.mean, axis=-1)
-            net = net._with_parts(Parts(W, a, b, c), net.dtype)
+            net = net.with_parts(Parts(W, a, b, c), net.dtype)
         elif lacking:  # the start may use the other directions
             whole = backend.matmul(backend.cast(data.x) - inputs.mean, W.mT)
             seen = white_W.mT if inputs.mixer is None else inputs.mixer @ white_W.mT
@@ -59,7 +59,7 @@ class Whitened:
 
         # G grows as a², so bring the a that training will end with to a size near 1.
         z = backend.cast(data.z)
-        linear = data.loss == rules.SQUARED  # logits have a scale of their own
+        linear = data.loss == spec.SQUARED  # logits have a scale of their own
         centre = column_means(backend, z, linear and "c" in layout.trained, weights)
         spread = emphasised(backend, z - centre, weights) if "a" in layout.trained else a
         size = greatest_size(backend, spread)
@@ -75,9 +75,9 @@ class Whitened:
         data = dataclasses.replace(data, x=inputs.white, z=z, fixed=fixed, mixer=inputs.mixer)
         ones = Parts(*map(xp.ones_like, white))
         penalty = Parts(ones.W * (inputs.gains * size / scale) ** 2, ones.a, 0 * ones.b, 0 * ones.c)
-        white_net = net._with_parts(white, dtype)
+        white_net = net.with_parts(white, dtype)
         return cls(
-            given, net, white_net, data, inputs, scale, white_net._layout.join(backend, penalty)
+            given, net, white_net, data, inputs, scale, white_net.layout.join(backend, penalty)
         )
 
     def aligned(self) -> tuple[Perceptron, Array]:
@@ -86,10 +86,10 @@ class Whitened:
         Steps would close such a gap by saturating the units, from which training does not recover.
         The loss cannot rise, and only trained parts move.
         """
-        backend, xp, net = self.net._backend, self.net._backend.xp, self.net
-        a, c, trained = net._parts.a, net._parts.c[:, None, :], net._layout.trained
+        backend, xp, net = self.net.backend, self.net.backend.xp, self.net
+        a, c, trained = net.parts.a, net.parts.c[:, None, :], net.layout.trained
         weights = self.data.weights
-        without_c = net._parts._replace(c=xp.zeros_like(net._parts.c))
+        without_c = net.parts._replace(c=xp.zeros_like(net.parts.c))
         output = self.data.outputs(without_c, net.activation)
         loss = _energy(backend, output + c - self.data.z, weights) / (2 * output.shape[1])
         if "a" in trained:
@@ -100,29 +100,29 @@ class Whitened:
             a, output = gain * a, gain * output
         if "c" in trained:
             c = average(backend, self.data.z - output, weights)
-        return net._with_parts(net._parts._replace(a=a, c=c[:, 0, :]), net.dtype), loss
+        return net.with_parts(net.parts._replace(a=a, c=c[:, 0, :]), net.dtype), loss
 
     def restore(self, net: Perceptron) -> Perceptron:
         """The raw network. Frozen parts, and directions that the data lack, keep their values."""
-        backend, xp = net._backend, net._backend.xp
-        W, _, b, c = (backend.cast(part) for part in self.original._parts)
+        backend, xp = net.backend, net.backend.xp
+        W, _, b, c = (backend.cast(part) for part in self.original.parts)
         dW, _, db, dc = (
             backend.cast(new) - backend.cast(old)
-            for new, old in zip(net._parts, self.net._parts, strict=True)
+            for new, old in zip(net.parts, self.net.parts, strict=True)
         )
         dW = dW @ self.inputs.whitener.mT
         raw = Parts(
             W=W + dW,
-            a=backend.cast(net._parts.a) * self.scale,
+            a=backend.cast(net.parts.a) * self.scale,
             b=b + db - xp.sum(dW * self.inputs.mean, axis=-1),
             c=c + dc * self.scale[:, 0, :],
         )
-        trained = {name: getattr(raw, name) for name in net._layout.trained}
-        return self.original._with_parts(self.original._parts._replace(**trained), net.dtype)
+        trained = {name: getattr(raw, name) for name in net.layout.trained}
+        return self.original.with_parts(self.original.parts._replace(**trained), net.dtype)
 
 
 def on_white_inputs(net: Perceptron, data: Data, plan: Plan, state: State | None) -> TrainResult:
-    backend, xp = net._backend, net._backend.xp
+    backend, xp = net.backend, net.backend.xp
     decays = bool(getattr(plan.optimizer, "weight_decay", 0))
     with np.errstate(all="ignore"):
         white, start = _white_place(net, data, state, decays)
@@ -134,11 +134,11 @@ def on_white_inputs(net: Perceptron, data: Data, plan: Plan, state: State | None
                     "On this x, the starting network's units are saturated: Wᵀx + b has a size of "
                     f"{TRAINED_RANGE:g} or more. Standardise x, or start from smaller weights."
                 )
-            if plan.epochs and data.loss == rules.SQUARED:
+            if plan.epochs and data.loss == spec.SQUARED:
                 start, first_loss = white.aligned()
 
     def export(result: TrainResult) -> TrainResult:
-        losses = xp.reshape(result.loss, (result.loss.shape[0], net._layout.count))
+        losses = xp.reshape(result.loss, (result.loss.shape[0], net.layout.count))
         if first_loss is not None:
             losses = xp.concat([first_loss[None, :], losses[1:, :]])
         losses = backend.cast(backend.cast(losses) * white.scale[:, 0, 0] ** 2, net.dtype)
@@ -165,17 +165,17 @@ def _white_place(
     """
     if state and state.whitened:
         origin, reached = state.whitened
-        if (origin._layout, origin.dtype) == (net._layout, net.dtype):
+        if (origin.layout, origin.dtype) == (net.layout, net.dtype):
             white = Whitened.of(origin, data, decays)
-            if white.net._layout == reached._layout and origin.activation == net.activation:
-                pairs = zip(white.restore(reached)._parts, net._parts, strict=True)
+            if white.net.layout == reached.layout and origin.activation == net.activation:
+                pairs = zip(white.restore(reached).parts, net.parts, strict=True)
                 loss = Table(white.data).evaluate(reached, slopes=False).loss
                 same = [loss == state.recent[-1], *(mine == given for mine, given in pairs)]
-                if all(net._backend.all_true(same)):
+                if all(net.backend.all_true(same)):
                     return white, reached
     white = Whitened.of(net, data, decays)
     if state and state.whitened and state.loaded:  # another machine's whitening rounds differently
         loss = Table(white.data).evaluate(white.net, slopes=False).loss
-        if state.same_loss(net._backend, loss):
+        if state.same_loss(net.backend, loss):
             return white, white.net
     return white, None

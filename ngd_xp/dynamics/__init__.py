@@ -1,6 +1,6 @@
 """Tools for a student network that learns from a teacher, with x ~ N(0, I)."""
 
-from .._reparametrized import Angles, Reparametrized
+from .._models import Angles, Reparametrized
 from ._distance import parameter_error
 from ._examples import draw, stream
 from ._flow import flow

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._backend import Array, on_device
+from .._models import Angles, Reparametrized, network_of
 from .._network import Layout, Parts
-from .._reparametrized import Angles, Reparametrized, network_of
 from ._pair import Model, Pair
 from ._symmetry import Symmetry, symmetry_of
 
@@ -141,7 +141,7 @@ def _search_flips(kept: Array, flipped: Array, shifts: Array, gap: Array) -> flo
 
 
 def _between_angles(student: Angles, teacher: Angles, symmetry: Symmetry) -> Array:
-    ours, theirs = (student._backend.read(model._alpha) for model in (student, teacher))
+    ours, theirs = (student.backend.read(model.flat) for model in (student, teacher))
     period = np.pi if symmetry.parity == 1 else 2 * np.pi
     gaps = ours[:, :, None] - theirs[:, None, :]
     costs = (gaps - period * np.round(gaps / period)) ** 2
@@ -149,7 +149,7 @@ def _between_angles(student: Angles, teacher: Angles, symmetry: Symmetry) -> Arr
 
 
 def _host_parts(model: Model, count: int) -> Parts:
-    parts = map(model._backend.read, network_of(model)._parts)
+    parts = map(model.backend.read, network_of(model).parts)
     return Parts(*(np.broadcast_to(x, (count, *x.shape[1:])) for x in parts))
 
 
@@ -187,10 +187,10 @@ def parameter_error(student: Model, teacher: Model) -> Array:
     0.5
     """
     pair = Pair.checked(student, teacher)
-    backend, layout = student._backend, student._layout
-    if teacher._layout.m != layout.m:
+    backend, layout = student.backend, student.layout
+    if teacher.layout.m != layout.m:
         raise ValueError(
-            f"teacher must have the student's {layout.m} units; got {teacher._layout.m}. Use "
+            f"teacher must have the student's {layout.m} units; got {teacher.layout.m}. Use "
             "population_loss to compare different widths."
         )
     symmetry = symmetry_of(network_of(pair.student).activation, backend)

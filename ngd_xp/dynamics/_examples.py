@@ -5,8 +5,8 @@ from typing import Any
 
 from .._backend import Array, on_device
 from .._checks import Pending, as_count, as_generator, as_positive
+from .._models import network_of
 from .._network import Data
-from .._reparametrized import network_of
 from ._pair import Model, check_model
 
 _ENTRIES_AT_ONCE = 2**20  # of the inputs, the noise and the hidden units, over the batch
@@ -17,21 +17,21 @@ class _Source:
 
     def __init__(self, teacher: Model, noise_std: Any, rng: Any) -> None:
         check_model("teacher", teacher)
-        self._net, self._backend = network_of(teacher), teacher._backend
-        pending, shape = Pending(self._backend), (teacher._layout.p,)
+        self._net, self.backend = network_of(teacher), teacher.backend
+        pending, shape = Pending(self.backend), (teacher.layout.p,)
         noise_std = as_positive("noise_std", noise_std, pending, shape, "output", zero=True)
         pending.settle(noise_std >= 0)
-        self._noise_std, self._rng = self._backend.cast(noise_std, teacher.dtype), as_generator(rng)
+        self._noise_std, self._rng = self.backend.cast(noise_std, teacher.dtype), as_generator(rng)
 
     @on_device
     def take(self, rows: int) -> tuple[Array, Array]:
-        net, backend, xp = self._net, self._backend, self._backend.xp
-        layout, n = net._layout, net._layout.n
+        net, backend, xp = self._net, self.backend, self.backend.xp
+        layout, n = net.layout, net.layout.n
         normal = self._rng.standard_normal((rows, layout.count, n + layout.p))
         normal = xp.permute_dims(backend.put(normal, net.dtype), (1, 0, 2))
         x = backend.copy(normal[..., :n], net.dtype)  # every later pass is quicker in C order
         noise = backend.copy(normal[..., n:], net.dtype) * self._noise_std
-        z = Data(backend, x, noise).outputs(net._parts, net.activation) + noise
+        z = Data(backend, x, noise).outputs(net.parts, net.activation) + noise
         return layout.unflatten(backend, x), xp.reshape(z, (*layout.batch, rows, *layout.outputs))
 
 
@@ -93,7 +93,7 @@ def stream(
     """
     source, rows = _Source(teacher, noise_std, rng), as_count("rows", rows)
     if batch_rows is None:
-        layout = teacher._layout
+        layout = teacher.layout
         entries = max(1, layout.count) * (layout.n + layout.m + layout.p)
         batch_rows = max(1, _ENTRIES_AT_ONCE // entries)
     step = as_count("batch_rows", batch_rows, least=1)

@@ -62,22 +62,22 @@ def flow(
     pair = Pair.checked(student, teacher)
     check_natural(natural, damping)
     student, teacher = pair.student, pair.teacher
-    if student._backend is not NUMPY:
+    if student.backend is not NUMPY:
         raise TypeError(
-            f"flow needs NumPy arrays, but the student's are of {student._backend}. Build both "
+            f"flow needs NumPy arrays, but the student's are of {student.backend}. Build both "
             "networks from NumPy arrays, or take your own steps along mean_field."
         )
-    if student._layout.batch:
+    if student.layout.batch:
         raise ValueError(
-            f"flow needs one student, but got a batch of shape {student._layout.batch}. Call it "
+            f"flow needs one student, but got a batch of shape {student.layout.batch}. Call it "
             "for each, or take your own steps along mean_field."
         )
 
     def velocity(theta: Array) -> Array:
-        return field(student._with_flat(theta), teacher, natural, damping)[0]
+        return field(student.with_flat(theta), teacher, natural, damping)[0]
 
     def loss(theta: Array) -> float:
-        return float(loss_and_gradient(student._with_flat(theta), teacher)[0][0])
+        return float(loss_and_gradient(student.with_flat(theta), teacher)[0][0])
 
     result = integrate(
         velocity, loss, student.parameters, times, stop_loss, tol, max_steps, natural=natural

@@ -5,8 +5,8 @@ from typing import Any
 
 from .._activations import AnyActivation
 from .._backend import Array, sharded
+from .._models import Reparametrized, network_of
 from .._network import Perceptron
-from .._reparametrized import Reparametrized, network_of
 
 Model = Perceptron | Reparametrized
 
@@ -17,17 +17,17 @@ def check_model(name: str, model: Any) -> None:
             f"{name} must be a Perceptron or a Reparametrized, got {type(model).__name__}. "
             "Build one with ngd.Perceptron(W)."
         )
-    if isinstance(model, Perceptron) and sharded(model._parts.W):
+    if isinstance(model, Perceptron) and sharded(model.parts.W):
         raise TypeError(f"{name} must be in memory, but its W is a Dask array. Compute W first.")
 
 
 def _in_float64(model: Model) -> Model:
-    backend = model._backend
+    backend = model.backend
     if model.dtype == backend.xp.float64:
         return model
     if isinstance(model, Reparametrized):
-        return model._with_flat(backend.cast(model._alpha))
-    return model._with_parts(model._parts, backend.xp.float64)
+        return model.with_flat(backend.cast(model.flat))
+    return model.with_parts(model.parts, backend.xp.float64)
 
 
 def _identity(activation: AnyActivation) -> Any:
@@ -46,12 +46,12 @@ class Pair:
     def checked(cls, student: Any, teacher: Any) -> "Pair":
         check_model("student", student)
         check_model("teacher", teacher)
-        if student._backend != teacher._backend:
+        if student.backend != teacher.backend:
             raise TypeError(
-                f"teacher holds arrays of {teacher._backend}, but student those of "
-                f"{student._backend}. Move one of them; nothing is copied implicitly."
+                f"teacher holds arrays of {teacher.backend}, but student those of "
+                f"{student.backend}. Move one of them; nothing is copied implicitly."
             )
-        ours, theirs = student._layout, teacher._layout
+        ours, theirs = student.layout, teacher.layout
         if (ours.n, ours.outputs) != (theirs.n, theirs.outputs):
             raise ValueError(
                 f"teacher must have the student's {ours.n} inputs and output shape {ours.outputs}; "
@@ -62,7 +62,7 @@ class Pair:
                 f"teacher must be one network, or have the student's batch shape {ours.batch}; got "
                 f"{theirs.batch}. Batch axes never broadcast."
             )
-        dtype = student._backend.xp.result_type(student.dtype, teacher.dtype)
+        dtype = student.backend.xp.result_type(student.dtype, teacher.dtype)
         pair = cls(_in_float64(student), _in_float64(teacher), dtype)
         own, other = (network_of(model).activation for model in (pair.student, pair.teacher))
         if _identity(own) != _identity(other):
@@ -74,6 +74,6 @@ class Pair:
 
     def export(self, x: Array) -> Array:
         """Give (B, ...) the student's batch axes and the dtype of results."""
-        backend = self.student._backend
-        x = self.student._layout.unflatten(backend, backend.cast(x, self.dtype))
+        backend = self.student.backend
+        x = self.student.layout.unflatten(backend, backend.cast(x, self.dtype))
         return x if x.ndim else x[()]

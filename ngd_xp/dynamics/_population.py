@@ -10,15 +10,15 @@ from typing import Any
 from .._backend import Array, on_device
 from .._checks import Pending, as_positive
 from .._fisher import fisher
+from .._models import Reparametrized, network_of
 from .._network import Parts, Perceptron
-from .._reparametrized import Reparametrized, network_of
 from ._pair import Model, Pair
 
 
 def _difference(student: Perceptron, teacher: Perceptron) -> Perceptron:
     """The network f − f*, on one flat batch axis and with every part trained."""
-    xp, count, ours = student._backend.xp, student._layout.count, student._parts
-    theirs = Parts(*(xp.broadcast_to(x, (count, *x.shape[1:])) for x in teacher._parts))
+    xp, count, ours = student.backend.xp, student.layout.count, student.parts
+    theirs = Parts(*(xp.broadcast_to(x, (count, *x.shape[1:])) for x in teacher.parts))
     pairs = ((ours.W, theirs.W), (ours.a, -theirs.a), (ours.b, theirs.b))
     W, a, b = (xp.concat(pair, axis=1) for pair in pairs)
     return Perceptron(W.mT, a, b, ours.c - theirs.c, activation=student.activation)
@@ -26,14 +26,14 @@ def _difference(student: Perceptron, teacher: Perceptron) -> Perceptron:
 
 def loss_and_gradient(student: Model, teacher: Model, noise_std: Any = 1.0) -> tuple[Array, Array]:
     """½E‖(f − f*)/σ‖², (B,), and its gradient in the network's θ, (B, d), for a float64 pair."""
-    backend, xp, m = student._backend, student._backend.xp, student._layout.m
+    backend, xp, m = student.backend, student.backend.xp, student.layout.m
     error = _difference(network_of(student), network_of(teacher))
-    W, a, b, c = error._parts
-    v = error._layout.join(backend, Parts(xp.zeros_like(W), a, xp.zeros_like(b), c))
+    W, a, b, c = error.parts
+    v = error.layout.join(backend, Parts(xp.zeros_like(W), a, xp.zeros_like(b), c))
     product = fisher(error, noise_std)._times(v[:, None, :])[:, 0, :]
-    rows = Parts(**error._layout.split(backend, product))
+    rows = Parts(**error.layout.split(backend, product))
     own = Parts(rows.W[:, :m, :], rows.a[:, :m, :], rows.b[:, :m], rows.c)
-    return backend.at_least(backend.vecdot(v, product) / 2, 0.0), student._layout.join(backend, own)
+    return backend.at_least(backend.vecdot(v, product) / 2, 0.0), student.layout.join(backend, own)
 
 
 def check_natural(natural: Any, damping: Any) -> None:
@@ -47,7 +47,7 @@ def field(
     student: Model, teacher: Model, natural: bool, damping: Any, noise_std: Any = 1.0
 ) -> Array:
     """v₁ or v₂, (B, d) or (B, k), for a float64 pair."""
-    backend, layout = student._backend, student._layout
+    backend, layout = student.backend, student.layout
     gradient = loss_and_gradient(student, teacher, noise_std)[1]
     if not isinstance(student, Reparametrized):
         if not natural:

@@ -30,9 +30,9 @@ def _jacobians(net: Perceptron, x: Floats, weights: Floats = None) -> Iterator[F
         data = Data(
             NUMPY, rows, None, weights=None if weights is None else weights[None, block, None]
         )
-        tangent = Tangent(data, net._parts, net.activation, net._layout)
+        tangent = Tangent(data, net.parts, net.activation, net.layout)
         for some in tangent.slabs():
-            yield tangent.columns(some).reshape(net._layout.d, net._layout.p, -1) * data.rows**0.5
+            yield tangent.columns(some).reshape(net.layout.d, net.layout.p, -1) * data.rows**0.5
 
 
 def _gram(J: Floats) -> Floats:
@@ -47,8 +47,8 @@ class ErrorBars:
         self, net: Perceptron, x: Floats, z: Floats, weights: Floats, alpha: float
     ) -> None:
         """`weights` count rows, or are None."""
-        self._net = net = net._with_parts(net._parts, np.float64)
-        d, p, rows = net._layout.d, net._layout.p, len(x)
+        self._net = net = net.with_parts(net.parts, np.float64)
+        d, p, rows = net.layout.d, net.layout.p, len(x)
         self._mass = mass = rows if weights is None else weights.sum()
         self._alpha = alpha = max(alpha, _LEAST_RIDGE * mass)
         self._covariance = self._kept = self._inputs = None

@@ -63,6 +63,6 @@ class _Averaging:
 def one_pass(
     net: Perceptron, batch: tuple[Array, ...], loss: str, ridge: float, state: Any, rng: Any
 ) -> TrainResult:
-    decays = np.arange(net._layout.d) < net.W.size + net.a.size
+    decays = np.arange(net.layout.d) < net.W.size + net.a.size
     options = {"loss": loss, "batch_size": _ROWS, "shuffle": True, "rng": rng, "state": state}
     return train(net, [batch], optimizer=_Averaging(ridge * decays), progress=False, **options)

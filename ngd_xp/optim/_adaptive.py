@@ -92,7 +92,7 @@ class AdaptiveNaturalGradient:
     @on_device
     def init(self, net: Model) -> Any:
         """M = I, for each network."""
-        backend, (count, d) = net._backend, flat(net).shape
+        backend, (count, d) = net.backend, flat(net).shape
         check_size("The running inverse", (count, d, d), "Use NaturalGradient, which forms none.")
         return AdaptiveState(0, backend.zeros((count, 1, 1)) + backend.eye(d), 0)
 
@@ -104,7 +104,7 @@ class AdaptiveNaturalGradient:
                 "AdaptiveNaturalGradient needs each example's Jacobian, which only the objective "
                 "of ngd.train gives. For a loop of your own, call train with state=."
             )
-        backend, xp, (made, M, cursor) = net._backend, net._backend.xp, state
+        backend, xp, (made, M, cursor) = net.backend, net.backend.xp, state
         count, d = M.shape[:2]
         R, damped = objective.scores(net), self._damped(objective.rows, d)
         if damped:
@@ -113,7 +113,7 @@ class AdaptiveNaturalGradient:
             R = xp.concat([R, xp.broadcast_to(ridge, (count, damped, d))], axis=1)
         M, sound = self._absorb(backend, M, R, float(self._epsilons(made, 1)[0]))
         if not backend.all_true([sound])[0]:
-            where = net._layout.locate(int(backend.read(sound).argmin()))
+            where = net.layout.locate(int(backend.read(sound).argmin()))
             remedy = "first_order=False" if self.first_order else "more damping=, or a lower rate"
             raise DivergenceError(
                 f"Training diverged at step {made + 1}{where}: the running inverse is no longer "

@@ -4,11 +4,11 @@ import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from .._backend import Array, on_device, rules, sharded
+from .._backend import Array, on_device, sharded, spec
 from .._checks import as_number
+from .._models import within_range
 from .._network import Evaluation
 from ._evidence import FIRST_DECAY, guess_determined, reestimated
-from ._metric import within_range
 from ._newton import Newton, Step, refitted
 from ._objective import Function, Model, Objective, Table, as_objective, flat
 
@@ -100,7 +100,7 @@ class DampedNaturalGradient:
     @on_device
     def init(self, net: Model) -> Any:
         """The first damping, for each network."""
-        zeros = net._backend.zeros((net._layout.count,))
+        zeros = net.backend.zeros((net.layout.count,))
         return DampedState(zeros + self.damping, zeros + 2, zeros + FIRST_DECAY, zeros, zeros)
 
     def _decay(self, state: DampedState) -> Array:
@@ -125,7 +125,7 @@ class DampedNaturalGradient:
         return objective.penalty * (self._decay(state) / objective.data.mass)[:, None]
 
     def _step(self, state: DampedState, objective: Any, gradient: Array, ridge: Array) -> Step:
-        backend, count = state.net._backend, self.weight_decay == "evidence"
+        backend, count = state.net.backend, self.weight_decay == "evidence"
         newton: Newton = state.newton
         asked = (backend.cast(gradient), state.damping, ridge)
         if self.matrix == "fisher":
@@ -142,14 +142,14 @@ class DampedNaturalGradient:
         return Step(*(_choose(backend.xp, trusted, *each) for each in steps))
 
     def _trial(self, state: DampedState, objective: Any) -> _Trial:
-        net, backend, answer = state.net, state.net._backend, state.answer
+        net, backend, answer = state.net, state.net.backend, state.answer
         theta, ridge = flat(net), self._ridge(objective, state)
         old = backend.cast(theta)
         gradient = answer.gradient if ridge is None else backend.cast(answer.gradient) + ridge * old
         step, determined = self._step(state, objective, gradient, ridge)
-        net = net._with_flat(theta - backend.cast(step, theta.dtype))
-        linear = objective.loss == rules.SQUARED and self.matrix != "fisher"
-        if linear and "a" in net._layout.trained:
+        net = net.with_flat(theta - backend.cast(step, theta.dtype))
+        linear = objective.loss == spec.SQUARED and self.matrix != "fisher"
+        if linear and "a" in net.layout.trained:
             net = refitted(net, objective, state.damping, ridge)
         tried = objective.evaluate(net)
         decrease = backend.cast(answer.loss) - backend.cast(tried.loss)
@@ -163,7 +163,7 @@ class DampedNaturalGradient:
     @on_device
     def update(self, net: Model, state: Any, objective: Function) -> tuple[Model, Any]:
         """Try one step."""
-        backend, xp, table = net._backend, net._backend.xp, as_objective(objective)
+        backend, xp, table = net.backend, net.backend.xp, as_objective(objective)
         if state.net is not net:
             state = state._replace(net=net, answer=table.evaluate(net), newton=None)
         state = state._replace(newton=state.newton or Newton(net, table, state.answer))
@@ -178,7 +178,7 @@ class DampedNaturalGradient:
 
         if backend.read(xp.any(kept)):
             choose = functools.partial(_choose, xp, kept)
-            net, newton = net._with_flat(choose(flat(trial), flat(net))), None
+            net, newton = net.with_flat(choose(flat(trial), flat(net))), None
             answer = Evaluation(*map(choose, tried, answer))
             if determined is not None and isinstance(table, Table):
                 new = reestimated(net, table, answer.loss, determined, decay, rises)

@@ -1,8 +1,8 @@
 """MacKay's evidence rule for the decay of the weights. docs/mathematics.md gives its formula."""
 
 from .. import _activations
-from .._backend import Array, Backend, rules
-from .._whitening import average
+from .._backend import Array, Backend, spec
+from .._inputs import average
 from ._objective import Model, Table, flat
 
 FIRST_DECAY = 0.1
@@ -18,9 +18,9 @@ _RISES = 25  # after so many it only falls, or the fit and α could circle each 
 
 def guess_determined(net: Model, table: Table) -> Array:
     """γ with no work. It serves where rows far outnumber parameters, as α then matters little."""
-    xp = net._backend.xp
-    live = xp.sum(net._backend.cast(table.penalty > 0), axis=-1)
-    return xp.minimum(0 * live + table.data.mass * net._layout.p, live) / 2
+    xp = net.backend.xp
+    live = xp.sum(net.backend.cast(table.penalty > 0), axis=-1)
+    return xp.minimum(0 * live + table.data.mass * net.layout.p, live) / 2
 
 
 def noise_variance(backend: Backend, squares: Array, spare: Array) -> Array:
@@ -36,7 +36,7 @@ def _chance(net: Model, table: Table, variance: Array) -> Array:
 
     A greater one has no more noise to keep out, and would only flatten the signal.
     """
-    backend, xp, layout, data = net._backend, net._backend.xp, net._layout, table.data
+    backend, xp, layout, data = net.backend, net.backend.xp, net.layout, table.data
     columns = layout.n
     if "W" in layout.trained:  # the total variance of the inputs, in the penalty's units
         own = table.penalty[:, : layout.n]
@@ -49,14 +49,14 @@ def reestimated(
     net: Model, table: Table, loss: Array, determined: Array, decay: Array, rises: Array
 ) -> tuple[Array, Array]:
     """The next α and count of its rises, given that the data determine so many parameters."""
-    backend, xp, layout = net._backend, net._backend.xp, net._layout
+    backend, xp, layout = net.backend, net.backend.xp, net.layout
     theta, mass = backend.cast(flat(net)), table.data.mass
     biases = sum(layout.sizes[part] for part in "bc" if part in layout.trained)
     # The biases are free, but those of idle units are not determined.
     weights = xp.maximum(determined - biases, determined / 2)
     energy = backend.at_least(backend.vecdot(table.penalty * theta, theta), 1e-300)
     wanted = _CAUTION * weights / energy
-    if table.loss == rules.SQUARED:
+    if table.loss == spec.SQUARED:
         squares = 2 * mass * backend.cast(loss)
         variance = noise_variance(backend, squares, mass * layout.p - determined)
         wanted = wanted * variance

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from .._backend import Array, on_device
 from .._checks import as_count, as_number
 from .._errors import DivergenceError, SingularFisherError, SingularStepError
+from .._models import Metric, within_range
 from .._network import resting_curvature
-from ._metric import Metric, within_range
 from ._objective import Function, Model, as_objective, flat, moved
 from ._schedules import Rate, check_rate, inverse_time, rates
 
@@ -80,18 +80,18 @@ class NaturalGradient:
     @on_device
     def update(self, net: Model, state: Any, objective: Function) -> tuple[Model, Any]:
         """One step."""
-        objective, backend = as_objective(objective), net._backend
+        objective, backend = as_objective(objective), net.backend
         made, anchor, inverse, key = state
         gradient, due = objective.evaluate(net).gradient, made % self.refresh == 0
         anchor = flat(net) if due else anchor
         if due or key != (self.damping, objective.loss):
-            inverse = self._inverse(net, net._with_flat(anchor), objective.loss, made)
+            inverse = self._inverse(net, net.with_flat(anchor), objective.loss, made)
         direction = inverse(backend.cast(gradient)[:, None, :])[:, 0, :]
         net = moved(net, direction, float(rates("rate", self.rate, made, 1)[0]), self.cap)
         return net, NaturalState(made + 1, anchor, inverse, (self.damping, objective.loss))
 
     def _inverse(self, net: Model, at: Model, loss: int, made: int) -> Callable[[Array], Array]:
-        backend, layout = net._backend, net._layout
+        backend, layout = net.backend, net.layout
         if made and not backend.all_true([sound := within_range(at)])[0]:
             where = layout.locate(int(backend.read(sound).argmin()))
             message = f"Training diverged at step {made}{where}: a unit's weights are huge. "

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from .._backend import Array
 from .._checks import fits
+from .._inputs import emphasised
 from .._linalg import ConjugateGradients, Factor
+from .._models import Metric
 from .._network import Evaluation, Perceptron, Tangent
 from .._network._data import forward
-from .._whitening import emphasised
-from ._metric import Metric
 from ._objective import Model, Objective, Table, flat
 
 _LEAST_CURVATURE = 1e-30
@@ -33,7 +33,7 @@ class Newton:
     """
 
     def __init__(self, net: Model, objective: Objective, answer: Evaluation) -> None:
-        self._net, self._objective, self._backend = net, objective, net._backend
+        self._net, self._objective, self.backend = net, objective, net.backend
         self._curvature = answer.curvature
 
     @functools.cached_property
@@ -44,7 +44,7 @@ class Newton:
     def _tangent(self) -> Tangent:
         assert isinstance(self._objective, Table)
         net = self._net
-        return Tangent(self._objective.data, net._parts, net.activation, net._layout)
+        return Tangent(self._objective.data, net.parts, net.activation, net.layout)
 
     @functools.cached_property
     def _dense(self) -> Array:
@@ -54,7 +54,7 @@ class Newton:
         self, damping: Array, ridge: Array, vectors: int
     ) -> tuple[Callable[[Array], Array], Array]:
         """A product with roughly that inverse and, given `ridge`, its matrix's diagonal."""
-        backend, xp, gain = self._backend, self._backend.xp, 1.0 + 0 * damping
+        backend, xp, gain = self.backend, self.backend.xp, 1.0 + 0 * damping
         if self._curvature is not None:
             gain = backend.at_least(backend.cast(self._curvature), _LEAST_CURVATURE)
         if ridge is None:
@@ -69,7 +69,7 @@ class Newton:
         return lambda V: backend.cast(solve(V * scale)) * scale, wanted
 
     def _with_probes(self, solve: Callable[[Array], Array], gradient: Array, count: bool) -> Step:
-        xp, V = self._backend.xp, gradient[:, None, :]
+        xp, V = self.backend.xp, gradient[:, None, :]
         if not count:
             return Step(solve(V)[:, 0, :])
         V = xp.concat([V, self._tangent.probes(_PROBES)], axis=1)
@@ -82,7 +82,7 @@ class Newton:
 
     def by_data(self, gradient: Array, damping: Array, ridge: Array, count: bool) -> Step:
         assert isinstance(self._objective, Table)
-        backend, xp, layout = self._backend, self._backend.xp, self._net._layout
+        backend, xp, layout = self.backend, self.backend.xp, self._net.layout
         ridge = 0 * gradient if ridge is None else ridge
         d, diagonal = layout.d, ridge + damping[:, None]
         flops = (self._objective.rows * layout.p + 3 * d) * d * d
@@ -119,10 +119,10 @@ def refitted(net: Perceptron, table: Table, damping: Array, ridge: Array) -> Per
     That brings a step back to the floor of a curved valley. The same pass evaluates the result.
     """
     backend, xp, layout, parts, data = (
-        net._backend,
-        net._backend.xp,
-        net._layout,
-        net._parts,
+        net.backend,
+        net.backend.xp,
+        net.layout,
+        net.parts,
         table.data,
     )
     slope, hidden, output = forward(parts, net.activation, backend, data.x, data.fixed, slopes=True)
@@ -149,8 +149,8 @@ def refitted(net: Perceptron, table: Table, damping: Array, ridge: Array) -> Per
         moments[:, size:, :] + pull * readout,
     )
     readout = readout - Factor.of(backend, H, xp.linalg.diagonal(H), damping, 1).solve(gradient)
-    net = net._with_parts(parts._replace(a=readout[..., :-1].mT, c=readout[..., -1]), net.dtype)
-    net = net._with_flat(flat(net))  # laid out as a resumed run will have it, to round alike
+    net = net.with_parts(parts._replace(a=readout[..., :-1].mT, c=readout[..., -1]), net.dtype)
+    net = net.with_flat(flat(net))  # laid out as a resumed run will have it, to round alike
     known = {"slope": slope, "hidden": hidden}
-    table.remember(net, data.evaluate(net._parts, net.activation, layout, units=known))
+    table.remember(net, data.evaluate(net.parts, net.activation, layout, units=known))
     return net

@@ -7,12 +7,12 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from .._backend import Array, rules
+from .._backend import Array, spec
 from .._linalg import square_root
+from .._models import network_of
 from .._network import Data, Evaluation, Perceptron, Tangent
-from .._reparametrized import network_of
 
-# A Perceptron, or anything else with its `parameters`, `dtype`, `_with_flat`, `_backend` and the
+# A Perceptron, or anything else with its `parameters`, `dtype`, `with_flat`, `_backend` and the
 # batch of its `_layout`, and with the `_information` of a Reparametrized.
 Model: TypeAlias = Any
 
@@ -33,21 +33,21 @@ class Optimizer(Protocol):
 def flat(net: Model) -> Array:
     """Its parameters, (B, d)."""
     if isinstance(net, Perceptron):
-        return net._layout.join(net._backend, net._parts)
+        return net.layout.join(net.backend, net.parts)
     theta = net.parameters
-    return net._backend.xp.reshape(theta, (net._layout.count, theta.shape[-1]))
+    return net.backend.xp.reshape(theta, (net.layout.count, theta.shape[-1]))
 
 
 def moved(net: Model, direction: Array, rate: float, cap: float | None = None) -> Model:
     """θ − rate·direction, with the step shortened to the length `cap`."""
-    backend, theta = net._backend, flat(net)
+    backend, theta = net.backend, flat(net)
     step = rate * direction
     if cap is not None:
         xp, step = backend.xp, backend.cast(step)
         unit = backend.at_least(xp.max(xp.abs(step), axis=-1, keepdims=True), cap)  # no overflow
         length = xp.sqrt(backend.vecdot(step / unit, step / unit))[:, None]
         step = step / unit * xp.minimum(unit, cap / backend.at_least(length, 1e-300))
-    return net._with_flat(theta - backend.cast(step, theta.dtype))
+    return net.with_flat(theta - backend.cast(step, theta.dtype))
 
 
 class Objective(ABC):
@@ -56,7 +56,7 @@ class Objective(ABC):
     A user's optimizer only calls it. The built-in ones also use its methods.
     """
 
-    loss = rules.SQUARED
+    loss = spec.SQUARED
     _net: Model = None
     _answer: Evaluation
 
@@ -72,7 +72,7 @@ class Objective(ABC):
         self._net, self._answer = net, answer
 
     def __call__(self, net: Model) -> tuple[Array, Array]:
-        answer, layout, backend = self.evaluate(net), net._layout, net._backend
+        answer, layout, backend = self.evaluate(net), net.layout, net.backend
         return layout.unflatten(backend, answer.loss), layout.unflatten(backend, answer.gradient)
 
 
@@ -81,13 +81,13 @@ class _Given(Objective):
         self._function = function
 
     def _evaluate(self, net: Model, slopes: bool) -> Evaluation:
-        (loss, gradient), xp, layout = self._function(net), net._backend.xp, net._layout
+        (loss, gradient), xp, layout = self._function(net), net.backend.xp, net.layout
         if getattr(loss, "size", None) == layout.count or getattr(loss, "shape", 0) == layout.batch:
             loss = xp.reshape(loss, (layout.count,))  # the online rules take any, or None
         elif isinstance(loss, float | int):
-            loss = net._backend.zeros((layout.count,)) + loss
+            loss = net.backend.zeros((layout.count,)) + loss
         if not hasattr(gradient, "shape"):
-            gradient = net._backend.put(gradient, net.dtype)
+            gradient = net.backend.put(gradient, net.dtype)
         d = flat(net).shape[-1]
         gradient = xp.reshape(xp.broadcast_to(gradient, (*layout.batch, d)), (layout.count, d))
         return Evaluation(loss, None, gradient)
@@ -126,18 +126,18 @@ class Table(Examples):
 
     def _evaluate(self, net: Model, slopes: bool) -> Evaluation:
         inner = network_of(net)
-        answer = self.data.evaluate(inner._parts, inner.activation, inner._layout, slopes=slopes)
+        answer = self.data.evaluate(inner.parts, inner.activation, inner.layout, slopes=slopes)
         if inner is net or not slopes:
             return answer
         return answer._replace(gradient=net._pull_back(answer.gradient[:, None, :])[:, 0, :])
 
     def scores(self, net: Model) -> Array:
-        inner, data, backend, xp = network_of(net), self.data, net._backend, net._backend.xp
+        inner, data, backend, xp = network_of(net), self.data, net.backend, net.backend.xp
         weights = [] if data.weights is None else [data.weights]
 
         def columns(x: Array, z: Array, weights: Array = None) -> Iterator[Array]:
             some = Data(backend, x, z, data.loss, weights=weights)
-            tangent = Tangent(some, inner._parts, inner.activation, inner._layout)
+            tangent = Tangent(some, inner.parts, inner.activation, inner.layout)
             for rows in tangent.slabs():
                 each = tangent.columns(rows) * (some.rows / self.rows) ** 0.5
                 yield each if inner is net else net._pull_back(each.mT).mT
@@ -145,7 +145,7 @@ class Table(Examples):
         def gram(*arrays: Array) -> tuple[Array]:
             return (sum(backend.inner(each, each) for each in columns(*arrays)),)
 
-        if self.rows * inner._layout.p <= flat(net).shape[-1]:
+        if self.rows * inner.layout.p <= flat(net).shape[-1]:
             arrays = map(backend.gather, (data.x, data.z, *weights))
             return xp.concat(list(columns(*arrays)), axis=-1).mT
         (matrix,) = backend.total(gram, 1, data.x, data.z, *weights)

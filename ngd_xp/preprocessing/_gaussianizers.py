@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from .._backend import Array, Backend, on_device, sharded
-from .._whitening import average, column_means
+from .._inputs import average, column_means
 from . import _cubic
 from ._map import Map, column_peaks, first_table
 

@@ -8,8 +8,8 @@ import numpy as np
 from .._backend import Array, Backend, on_device, sharded
 from .._backend._online_whitening import Linear, whitening_steps
 from .._checks import as_number, check_size
+from .._inputs import whiten
 from .._network import Perceptron, check_network
-from .._whitening import whiten
 from ._map import LEAST_SIZE, Map, column_peaks, first_table
 
 # The online rule stops once eps·gain passes this. At about 3, it has whitened the rounding itself.
@@ -73,19 +73,19 @@ class LinearMap(Map):
         (array([[2.]]), array([-6.]), ('b',))
         """
         check_network(net)
-        self._check_home("net", net._backend)
-        backend, xp, layout = self._backend, self._backend.xp, net._layout
+        self._check_home("net", net.backend)
+        backend, xp, layout = self._backend, self._backend.xp, net.layout
         if layout.n != self._k:
             raise ValueError(
                 f"net must take the whitener's {self._k} outputs, but has {layout.n} inputs. Build "
                 "it on whitener(x), which has fewer columns than x if x lacks full rank."
             )
         matrix, mean, peak = self._state
-        white = backend.cast(backend.gather(net._parts.W))
+        white = backend.cast(backend.gather(net.parts.W))
         with np.errstate(all="ignore"):
             exact_W = white @ matrix.mT
             W = backend.cast(exact_W, net.dtype)
-            given_b = backend.cast(net._parts.b)
+            given_b = backend.cast(net.parts.b)
             exact_b = given_b - backend.cast(W) @ mean
             b = backend.cast(exact_b, net.dtype)
             error = xp.abs(backend.cast(W) - exact_W) @ peak + xp.abs(backend.cast(b) - exact_b)

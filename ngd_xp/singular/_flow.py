@@ -6,7 +6,7 @@ import numpy as np
 
 from .._backend import NUMPY, Array
 from .._checks import as_number
-from .._dense import factor_dense
+from .._models import factor_dense
 from ..dynamics._integrate import FlowResult, OutsideDomainError, integrate
 from ..dynamics._population import check_natural
 from ._arrays import Shape, each, export, layout_of

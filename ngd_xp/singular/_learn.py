@@ -54,20 +54,24 @@ class LearnResult:
 class _Point:
     """A model at a batch of θ, in the guise of a network."""
 
-    _backend, dtype = NUMPY, np.dtype(np.float64)
+    backend, dtype = NUMPY, np.dtype(np.float64)
 
     def __init__(self, model: Model, theta: Array, batch: Shape, start: Array) -> None:
-        self.model, self.theta, self._start, self._layout = model, theta, start, layout_of(batch)
+        self.model, self.theta, self._start, self.layout = model, theta, start, layout_of(batch)
+
+    @property
+    def flat(self) -> Array:
+        return self.theta
 
     @property
     def parameters(self) -> Array:
-        return self.theta.reshape(*self._layout.batch, self.model.dim).copy()
+        return self.theta.reshape(*self.layout.batch, self.model.dim).copy()
 
     def with_parameters(self, theta: Any) -> "_Point":
-        return self._with_flat(np.array(theta, dtype=np.float64))
+        return self.with_flat(np.array(theta, dtype=np.float64))
 
-    def _with_flat(self, theta: Array) -> "_Point":
-        return _Point(self.model, theta.reshape(self.theta.shape), self._layout.batch, self._start)
+    def with_flat(self, theta: Array) -> "_Point":
+        return _Point(self.model, theta.reshape(self.theta.shape), self.layout.batch, self._start)
 
     @functools.cached_property
     def faults(self) -> dict[int, str]:
@@ -189,7 +193,7 @@ class _Run(Run):
             learner.done = still
 
     def _result(self, interruption: str | None) -> TrainResult:
-        result, plan, layout = super()._result(interruption), self._plan, self._learner.net._layout
+        result, plan, layout = super()._result(interruption), self._plan, self._learner.net.layout
         assert result.state is not None
         rise = _RISE_ONLINE if self._worse == _WORSE_ONLINE else _RISE
         worse = result.loss[-1].reshape(-1) > result.state.first + rise
@@ -293,7 +297,7 @@ def learn(
             message = str(error)
             for index, fault in list(examples.faults.items())[:1]:
                 message = (
-                    f"Step {error.step}{start._layout.locate(index)} left the model's domain: "
+                    f"Step {error.step}{start.layout.locate(index)} left the model's domain: "
                     f"{fault} Lower the rate, or set cap=. The error's .net"
                 )
             error.args, error.net = (_reworded(message),), error.net.parameters

@@ -19,11 +19,11 @@ _ODD = ("tanh", "bipolar", "erf")
 
 def _check_single(net: Any) -> None:
     check_network(net)
-    if net._backend is not NUMPY or sharded(net._parts.W):
+    if net.backend is not NUMPY or sharded(net.parts.W):
         raise TypeError("net must hold NumPy arrays, as ngd_xp.singular runs on NumPy alone.")
-    if net._layout.batch:
+    if net.layout.batch:
         raise ValueError(
-            f"net must be one network; got a batch of shape {net._layout.batch}. Give the batch "
+            f"net must be one network; got a batch of shape {net.layout.batch}. Give the batch "
             "axes to theta."
         )
 
@@ -53,8 +53,8 @@ class PerceptronModel(Model):
 
     def __init__(self, net: Perceptron, noise_std: float = 1.0) -> None:
         _check_single(net)
-        self._net = net._with_parts(net._parts, np.float64)
-        self._sigma, layout = as_number("noise_std", noise_std), net._layout
+        self._net = net.with_parts(net.parts, np.float64)
+        self._sigma, layout = as_number("noise_std", noise_std), net.layout
         shapes = layout.shapes | {"a": (layout.m, *layout.outputs), "c": layout.outputs}
         self.names = tuple(
             part.lower() + "_".join(str(i + 1) for i in index)
@@ -87,7 +87,7 @@ class PerceptronModel(Model):
                 f"The singular set is listed for an activation among {_ODD}, with W, a and any b "
                 f"trained; got {net!r}. Look at the eigenvalues of fisher(theta) instead."
             )
-        W, a, b, _ = self._build(theta)._parts
+        W, a, b, _ = self._build(theta).parts
         units = np.concat([W, b[..., None]], axis=-1)
         pieces: dict[str, Array] = {}
         for i in range(W.shape[1]):
@@ -125,7 +125,7 @@ class PerceptronModel(Model):
                [ 3. ,  3. ,  3. , -1. ]])
         """
         _check_single(narrow)
-        net, ours, theirs = self._net, self._net._layout, narrow._layout
+        net, ours, theirs = self._net, self._net.layout, narrow.layout
         if (
             (ours.n, ours.m - 1, ours.outputs, ours.trained, net.activation)
             != (theirs.n, theirs.m, theirs.outputs, theirs.trained, narrow.activation)
@@ -139,7 +139,7 @@ class PerceptronModel(Model):
         if as_count("unit", unit) >= theirs.m:
             raise ValueError(f"unit must be below narrow's {theirs.m} units, got {unit}.")
         shares, order = as_array("shares", shares), [*range(theirs.m), unit]
-        W, a, b, c = (np.repeat(x.astype(float), shares.size, axis=0) for x in narrow._parts)
+        W, a, b, c = (np.repeat(x.astype(float), shares.size, axis=0) for x in narrow.parts)
         a = a[:, order]
         a[:, unit] *= shares.reshape(-1, 1)
         a[:, -1] *= 1 - shares.reshape(-1, 1)
@@ -150,8 +150,8 @@ class PerceptronModel(Model):
         return f"PerceptronModel({self._net!r}, noise_std={self._sigma})"
 
     def _build(self, theta: Array, batch: tuple[int, ...] | None = None) -> Perceptron:
-        net, layout, batch = self._net, self._net._layout, (len(theta),) if batch is None else batch
-        parts = net._parts._replace(**layout.split(NUMPY, theta))
+        net, layout, batch = self._net, self._net.layout, (len(theta),) if batch is None else batch
+        parts = net.parts._replace(**layout.split(NUMPY, theta))
         shapes = (layout.m, layout.n), (layout.m, *layout.outputs), (layout.m,), layout.outputs
         W, a, b, c = (
             np.broadcast_to(x, (len(theta), *x.shape[1:])).reshape((*batch, *shape))
@@ -164,18 +164,18 @@ class PerceptronModel(Model):
 
     def _sample(self, theta: Array, n: int, rng: np.random.Generator) -> Array:
         x, y = draw(self._build(theta), n, self._sigma, rng)
-        return np.concat([x, y.reshape(len(theta), n, self._net._layout.p)], axis=-1)
+        return np.concat([x, y.reshape(len(theta), n, self._net.layout.p)], axis=-1)
 
     def _table(self, data: Array) -> Data:
-        n = self._net._layout.n
+        n = self._net.layout.n
         return Data(NUMPY, data[..., :n], data[..., n:])
 
     def _residuals(self, net: Perceptron, table: Data) -> Array:
-        return (table.z - table.outputs(net._parts, net.activation)) / self._sigma
+        return (table.z - table.outputs(net.parts, net.activation)) / self._sigma
 
     def _jacobian(self, net: Perceptron, table: Data) -> Array:
-        layout = net._layout
-        columns = Tangent(table, net._parts, net.activation, layout).columns()
+        layout = net.layout
+        columns = Tangent(table, net.parts, net.activation, layout).columns()
         columns = columns.reshape(layout.count, layout.d, layout.p, table.rows)
         return columns.transpose(0, 3, 2, 1) * (table.rows**0.5 / self._sigma)
 

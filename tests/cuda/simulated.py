@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
 from ngd_xp._backend._cuda import CudaBackend
-from ngd_xp_kernels import gpu
+from ngd_xp_kernels.cuda import solver as gpu
 
 _state = threading.local()
 

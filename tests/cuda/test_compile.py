@@ -14,7 +14,7 @@ if not os.environ.get("CI"):
 from cuda.bindings import nvjitlink
 from numba import cuda, typeof
 
-from ngd_xp_kernels import gpu
+from ngd_xp_kernels.cuda import solver as gpu
 
 KERNELS = ["_units", "_pairs", "_planes", "_assembly", "_substitution"]
 KERNELS += ["_small_recursion", "_large_recursion", "_global_recursion"]

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import ngd_xp as ngd
 from ngd_xp._backend import backend_of
-from tests.models import assert_close, build, draw, member, two_units
+from tests.problems import assert_close, build, draw, member, two_units
 from tests.reference import definition
 from tests.reference.activations import ACTIVATIONS
 
@@ -28,9 +28,9 @@ def test_tables_by_series_and_on_a_plane(arrays, name):
 
 def test_a_batch_over_several_slices_and_a_short_grid(arrays, monkeypatch):
     if arrays.name in ("simulated", "cupy"):
-        monkeypatch.setattr("ngd_xp_kernels.gpu._UNITS_AT_ONCE", 70)
+        monkeypatch.setattr("ngd_xp_kernels.cuda.solver._UNITS_AT_ONCE", 70)
     if arrays.name == "simulated":
-        monkeypatch.setattr("ngd_xp_kernels.gpu._MOST_BLOCKS", 1)
+        monkeypatch.setattr("ngd_xp_kernels.cuda.solver._MOST_BLOCKS", 1)
     parts = draw(12, 2, batch=(37,))
     parts["W"][[3, 36], :, 1] = -6 * parts["W"][[3, 36], :, 0]
     parts["W"][[3, 36], :, 0] *= 5

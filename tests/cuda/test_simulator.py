@@ -9,16 +9,16 @@ from pathlib import Path
 # `make test-simulator` runs them all, which takes too long for every commit.
 CHOSEN = [
     "tests/cuda/test_kernels.py",
-    "tests/test_cg.py::test_against_the_definition[simulated-outputs]",
-    "tests/test_network.py::test_a_network_cannot_change",
-    "tests/test_operator.py::test_float32_stays_float32",
-    "tests/test_operator.py::test_an_empty_batch_gives_empty_results",
-    "tests/test_operator.py::test_products_and_summaries[outputs inverse-simulated]",
-    "tests/test_operator.py::test_long_float32_sums_of_equal_terms",
-    "tests/test_operator.py::test_many_inputs",
-    "tests/test_paper.py::test_theorem_2",
-    "tests/test_train.py::test_a_frozen_part_comes_back_to_the_last_bit",
-    "tests/test_train.py::test_gradient_descent_follows_its_rule",
+    "tests/fisher/test_cg.py::test_against_the_definition[simulated-outputs]",
+    "tests/network/test_network.py::test_a_network_cannot_change",
+    "tests/fisher/test_operator.py::test_float32_stays_float32",
+    "tests/fisher/test_operator.py::test_an_empty_batch_gives_empty_results",
+    "tests/fisher/test_operator.py::test_products_and_summaries[outputs inverse-simulated]",
+    "tests/fisher/test_operator.py::test_long_float32_sums_of_equal_terms",
+    "tests/fisher/test_operator.py::test_many_inputs",
+    "tests/fisher/test_paper.py::test_theorem_2",
+    "tests/train/test_train.py::test_a_frozen_part_comes_back_to_the_last_bit",
+    "tests/train/test_train.py::test_gradient_descent_follows_its_rule",
 ]
 
 

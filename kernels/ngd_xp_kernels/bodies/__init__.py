@@ -1,0 +1,1 @@
+"""Scalar bodies of the activations, the tables, the core and its factor."""

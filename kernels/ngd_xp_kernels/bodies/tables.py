@@ -1,0 +1,350 @@
+"""Scalar bodies of the coefficient tables: one unit, one pair by series, one pair on its plane.
+
+`kind` names a built-in activation, and `edges` lists the values of h at which its panels end.
+A unit is its norm `s` and threshold `b`. `out` is one network's tables, (TABLES, m, m).
+"""
+
+import math
+
+import numpy as np
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+from .. import spec
+from ..spec import (
+    CROSS_EDGES,
+    FAR,
+    FF,
+    GF,
+    GFZ,
+    GG,
+    GGZ,
+    GGZZ,
+    MAX_TERMS,
+    NODES,
+    ORDER,
+    T00,
+    T10,
+    T11,
+    T20,
+    T21,
+    TAIL,
+    TDD,
+    TSD,
+    TSS,
+    WEIGHTS,
+    F,
+    G,
+)
+from .activations import activate
+
+Floats = NDArray[np.float64]
+
+PLANE_SUMS = 11
+
+_ROOTS = np.sqrt(np.arange(MAX_TERMS + 4.0))
+_OVER_ROOTS = 1 / np.maximum(_ROOTS, 1)
+
+terms_needed = register_jitable(spec.terms_needed)
+series_converges = register_jitable(spec.series_converges)
+from_series = register_jitable(spec.from_series)
+from_plane = register_jitable(spec.from_plane)
+
+
+@register_jitable
+def _panel_end(start: float, end: float, edges: Floats, slope: float, offset: float) -> float:
+    """Shorten (start, end) to the first t at which slope·t + offset meets an edge."""
+    if slope != 0:
+        for k in range(edges.shape[0]):
+            t = (edges[k] - offset) / slope
+            if start < t < end:
+                end = t
+    return end
+
+
+@register_jitable
+def _window(far: bool) -> tuple[float, float]:
+    if far:
+        return spec.FAR_REACH, spec.FAR_WIDTH
+    return spec.NEAR_REACH, spec.NEAR_WIDTH
+
+
+@register_jitable(fastmath={"reassoc", "contract"})
+def _add_hermite(work: Floats, used: int, count: int, coefficients: Floats) -> None:
+    """Add Σ weight·hₖ(z) to each coefficient, for the nodes and weights in work's first rows."""
+    total = 0.0
+    for q in range(used):
+        work[2, q] = 0.0
+        total += work[1, q]
+    coefficients[0] += total
+    for k in range(1, count):
+        up, down = _OVER_ROOTS[k], _ROOTS[k - 1] * _OVER_ROOTS[k]
+        total = 0.0
+        for q in range(used):
+            current = work[1, q]
+            following = up * work[0, q] * current - down * work[2, q]
+            work[1, q], work[2, q] = following, current
+            total += following
+        coefficients[k] += total
+
+
+@register_jitable
+def _integrate_unit(
+    kind: int,
+    edges: Floats,
+    s: float,
+    b: float,
+    far: bool,
+    count: int,
+    work: Floats,
+    moments: Floats,
+    coefficients: Floats,
+) -> None:
+    reach, width = _window(far)
+    width = min(width, spec.RESOLUTION / _ROOTS[count])
+    for k in range(count):
+        coefficients[k] = 0.0
+    mean = ff = gf = gfz = gg = ggz = ggzz = 0.0
+    used = 0
+    start = -reach
+    while start < reach:
+        end = _panel_end(start, min(start + width, reach), edges, s, b)
+        for q in range(ORDER):
+            z = start + (end - start) * NODES[q]
+            weight = (end - start) * WEIGHTS[q] * math.exp(-z * z / 2)
+            f, g = activate(kind, s * z + b)
+            wf, wg = weight * f, weight * g
+            mean += wf
+            ff += wf * f
+            gf += wg * f
+            gfz += wg * f * z
+            gg += wg * g
+            ggz += wg * g * z
+            ggzz += wg * g * z * z
+            work[0, used], work[1, used] = z, wg
+            used += 1
+        start = end
+        if used == work.shape[1] or start >= reach:
+            _add_hermite(work, used, count, coefficients)
+            used = 0
+    moments[F], moments[FF], moments[GF], moments[GFZ] = mean, ff, gf, gfz
+    for k in range(FAR - G):
+        moments[G + k] = coefficients[k]
+    moments[GG], moments[GGZ], moments[GGZZ] = gg, ggz, ggzz
+    moments[FAR] = 1.0 if far else 0.0
+
+
+@register_jitable
+def unit(
+    kind: int,
+    edges: Floats,
+    s: float,
+    b: float,
+    rho: Floats,
+    work: Floats,
+    moments: Floats,
+    coefficients: Floats,
+) -> None:
+    """Fill a unit's moments, and as many Hermite coefficients of g as its cosines `rho` need.
+
+    `work` is scratch space: three rows, and any multiple of ORDER columns.
+    """
+    closest = 0.0
+    for j in range(rho.shape[0]):
+        closest = max(closest, abs(rho[j]))
+    terms = terms_needed(closest)
+    count = min(terms, MAX_TERMS) + 2
+    reach = spec.NEAR_REACH
+    rim = max(abs(activate(kind, b - s * reach)[1]), abs(activate(kind, b + s * reach)[1]))
+    rim *= rim * math.exp(-reach * reach / 2)
+    for attempt in range(2):
+        _integrate_unit(kind, edges, s, b, attempt == 1, count, work, moments, coefficients)
+        if s == 0 or rim < spec.NEGLIGIBLE * moments[GG]:
+            break
+    moments[TAIL] = 0.0
+    if terms > MAX_TERMS and moments[GG] > 0:
+        kept = last = 0.0
+        for k in range(MAX_TERMS):
+            share = coefficients[k] * coefficients[k] / moments[GG]
+            kept += share
+            if k >= MAX_TERMS - spec.TAIL_TERMS:
+                last += share
+        left = 1 - kept if 1 - kept > spec.PARSEVAL_FLOOR else spec.TAIL_FACTOR * last
+        moments[TAIL] = math.sqrt(left)
+
+
+@register_jitable
+def diagonal(s: float, moments: Floats, out: Floats, i: int) -> None:
+    """Write the entries that pair unit `i` with itself."""
+    out[T00, i, i] = moments[FF]
+    out[T10, i, i] = moments[GF]
+    out[T11, i, i] = moments[GG]
+    out[T20, i, i] = moments[GFZ] - s * moments[GG]
+    out[T21, i, i] = moments[GGZ] / 2
+    out[TSS, i, i] = (moments[GGZZ] - moments[GG]) / 4
+    out[TSD, i, i] = out[TDD, i, i] = 0.0
+
+
+@register_jitable
+def _store_symmetric(
+    out: Floats, i: int, j: int, t00: float, t11: float, ss: float, sd: float, dd: float
+) -> None:
+    out[T00, i, j] = out[T00, j, i] = t00
+    out[T11, i, j] = out[T11, j, i] = t11
+    out[TSS, i, j] = out[TSS, j, i] = ss
+    out[TDD, i, j] = out[TDD, j, i] = dd
+    out[TSD, i, j], out[TSD, j, i] = sd, -sd
+
+
+@register_jitable
+def series_suffices(rho: float, moments: Floats, i: int, j: int) -> bool:
+    short = terms_needed(rho) <= MAX_TERMS
+    return bool(short or series_converges(rho, moments[i, TAIL], moments[j, TAIL]))
+
+
+@register_jitable
+def series(
+    s: Floats, rho: float, moments: Floats, ci: Floats, cj: Floats, out: Floats, i: int, j: int
+) -> bool:
+    """Write a pair's entries by Mehler's series in the coefficients `ci` and `cj`.
+
+    Return False, and write nothing, if the series would not converge.
+    """
+    if not series_suffices(rho, moments, i, j):
+        return False
+    t00 = t10 = t01 = t11 = t20 = t02 = t21 = t12 = t31 = t22 = t13 = 0.0
+    fi, fj = moments[i, F], moments[j, F]
+    power = 1.0
+    for k in range(min(terms_needed(rho), MAX_TERMS)):
+        once = _ROOTS[k + 1]
+        twice = once * _ROOTS[k + 2]
+        gi, gj = ci[k], cj[k]
+        di, dj = once * ci[k + 1], once * cj[k + 1]
+        t00 += power * fi * fj
+        t10 += power * gi * fj
+        t01 += power * fi * gj
+        t11 += power * gi * gj
+        t20 += power * di * fj
+        t02 += power * fi * dj
+        t21 += power * di * gj
+        t12 += power * gi * dj
+        t22 += power * di * dj
+        t31 += power * twice * ci[k + 2] * gj
+        t13 += power * twice * gi * cj[k + 2]
+        fi, fj = s[i] * gi * _OVER_ROOTS[k + 1], s[j] * gj * _OVER_ROOTS[k + 1]
+        power *= rho
+    ss, sd, dd = from_series(t31, t22, t13)
+    _store_symmetric(out, i, j, t00, t11, ss, sd, dd)
+    out[T10, i, j], out[T10, j, i] = t10, t01
+    out[T20, i, j], out[T20, j, i] = t20, t02
+    out[T21, i, j], out[T21, j, i] = t21, t12
+    return True
+
+
+@register_jitable
+def _across(
+    kind: int, edges: Floats, slope: float, offset: float
+) -> tuple[float, float, float, float]:
+    """Means of f, g, gy and g(y² − 1) at h = slope·y + offset."""
+    if slope == 0:
+        f, g = activate(kind, offset)
+        return f, g, 0.0, 0.0
+    f0 = g0 = g1 = g2 = 0.0
+    start = CROSS_EDGES[0]
+    for k in range(1, CROSS_EDGES.shape[0]):
+        while start < CROSS_EDGES[k]:
+            end = _panel_end(start, CROSS_EDGES[k], edges, slope, offset)
+            for q in range(ORDER):
+                y = start + (end - start) * NODES[q]
+                weight = (end - start) * WEIGHTS[q] * math.exp(-y * y / 2)
+                f, g = activate(kind, slope * y + offset)
+                f0 += weight * f
+                g0 += weight * g
+                g1 += weight * g * y
+                g2 += weight * g * (y * y - 1)
+            start = end
+    return f0, g0, g1, g2
+
+
+@register_jitable
+def _half_angle(directions: Floats, i: int, j: int) -> tuple[float, float]:
+    """Cosine and sine of half the angle. The inner product would lose half the digits."""
+    plus = minus = 0.0
+    for k in range(directions.shape[1]):
+        plus += (directions[i, k] + directions[j, k]) ** 2
+        minus += (directions[i, k] - directions[j, k]) ** 2
+    c, e = math.sqrt(plus / (plus + minus)), math.sqrt(minus / (plus + minus))
+    return (c if c > spec.PARALLEL else 0.0), (e if e > spec.PARALLEL else 0.0)
+
+
+@register_jitable
+def plane_sums(
+    kind: int,
+    edges: Floats,
+    s: Floats,
+    b: Floats,
+    directions: Floats,
+    moments: Floats,
+    i: int,
+    j: int,
+    lane: int,
+    lanes: int,
+    sums: Floats,
+) -> None:
+    """Integrate a pair on its plane, with zᵢ = z and zⱼ = ρz + σy, into PLANE_SUMS numbers.
+
+    This takes the outer nodes numbered `lane` modulo `lanes`; the lanes' sums add up to the whole.
+    """
+    c, e = _half_angle(directions, i, j)
+    rho, sigma = c * c - e * e, 2 * c * e
+    reach, width = _window(moments[i, FAR] > 0)
+    ff = gf = gfz = fg = fgz = gg = ggz = ggy = ggzz = ggzy = ggyy = 0.0
+    node = lane
+    start = -reach
+    while start < reach:
+        end = _panel_end(start, min(start + width, reach), edges, s[i], b[i])
+        end = _panel_end(start, end, edges, s[j] * rho, b[j])
+        if sigma > 0:  # the mean over y blurs unit j's bend at h = 0 by σ
+            end = _panel_end(start, end, CROSS_EDGES, rho / sigma, b[j] / (s[j] * sigma))
+        while node < ORDER:
+            q, node = node, node + lanes
+            z = start + (end - start) * NODES[q]
+            density = math.exp(-z * z / 2)
+            f, g = activate(kind, s[i] * z + b[i])
+            if (
+                f * f * density <= spec.NEGLIGIBLE * moments[i, FF]
+                and g * g * density <= spec.NEGLIGIBLE * moments[i, GG]
+            ):
+                continue
+            f0, g0, g1, g2 = _across(kind, edges, s[j] * sigma, s[j] * rho * z + b[j])
+            weight = (end - start) * WEIGHTS[q] * density
+            f, g = weight * f, weight * g
+            ff += f * f0
+            gf += g * f0
+            gfz += g * f0 * z
+            fg += f * g0
+            fgz += f * (rho * z * g0 + sigma * g1)
+            gg += g * g0
+            ggz += g * g0 * z
+            ggy += g * g1
+            ggzz += g * g0 * (z * z - 1)
+            ggzy += g * g1 * z
+            ggyy += g * g2
+        start, node = end, node - ORDER
+    sums[0], sums[1], sums[2], sums[3], sums[4], sums[5] = ff, gf, gfz, fg, fgz, gg
+    sums[6], sums[7], sums[8], sums[9], sums[10] = ggz, ggy, ggzz, ggzy, ggyy
+
+
+@register_jitable
+def plane_entries(s: Floats, directions: Floats, sums: Floats, out: Floats, i: int, j: int) -> None:
+    """Write a pair's entries from its whole sums."""
+    c, e = _half_angle(directions, i, j)
+    rho = c * c - e * e
+    ff, gf, gfz, fg, fgz, gg = sums[0], sums[1], sums[2], sums[3], sums[4], sums[5]
+    ggz, ggy, ggzz, ggzy, ggyy = sums[6], sums[7], sums[8], sums[9], sums[10]
+    over_c, over_e = (1 / c if c > 0 else 0.0), (1 / e if e > 0 else 0.0)
+    t21, t12, ss, sd, dd = from_plane(c, e, over_c, over_e, ggz, ggy, ggzz, ggzy, ggyy)
+    _store_symmetric(out, i, j, ff, gg, ss, sd, dd)
+    out[T10, i, j], out[T10, j, i] = gf, fg
+    out[T20, i, j], out[T20, j, i] = gfz - rho * s[j] * gg, fgz - rho * s[i] * gg
+    out[T21, i, j], out[T21, j, i] = t21, t12

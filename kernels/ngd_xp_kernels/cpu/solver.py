@@ -1,0 +1,231 @@
+"""CPU drivers: they allocate, choose indices and call the scalar bodies.
+
+Arrays are C-ordered float64 with one leading batch axis. The times passed to `spread` are rough;
+they only size its slices.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import spec
+from ..bodies import entries, schur, tables
+from .launch import Kernel, kernel, source_stamp, spread
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Integers = NDArray[np.intp]
+
+_WORK_NODES = 32 * spec.ORDER  # three rows of these stay in the first-level cache
+_UNITS_AT_ONCE = 2**14  # bounds the memory that the Hermite coefficients take
+
+
+def _build(stamp: str) -> tuple[Kernel, ...]:
+    """Each kernel closes over `stamp`, which puts it in the key of the disk cache."""
+
+    @kernel
+    def units(
+        start: int,
+        stop: int,
+        kind: int,
+        edges: Floats,
+        s: Floats,
+        b: Floats,
+        rho: Floats,
+        moments: Floats,
+        coefficients: Floats,
+    ) -> None:
+        _ = stamp
+        work = np.empty((3, _WORK_NODES))
+        for index in range(start, stop):
+            net, i = divmod(index, s.shape[1])
+            at = (net, i)
+            tables.unit(kind, edges, s[at], b[at], rho[at], work, moments[at], coefficients[at])
+
+    @kernel
+    def rows(
+        start: int,
+        stop: int,
+        s: Floats,
+        rho: Floats,
+        moments: Floats,
+        coefficients: Floats,
+        out: Floats,
+        unfinished: Flags,
+    ) -> None:
+        _ = stamp
+        for index in range(start, stop):
+            net, i = divmod(index, s.shape[1])
+            tables.diagonal(s[net, i], moments[net, i], out[net], i)
+            for j in range(i):
+                ci, cj = coefficients[net, i], coefficients[net, j]
+                unfinished[net, i, j] = not tables.series(
+                    s[net], rho[net, i, j], moments[net], ci, cj, out[net], i, j
+                )
+
+    @kernel
+    def planes(
+        start: int,
+        stop: int,
+        pairs: Integers,
+        kind: int,
+        edges: Floats,
+        s: Floats,
+        b: Floats,
+        directions: Floats,
+        moments: Floats,
+        out: Floats,
+    ) -> None:
+        _ = stamp
+        sums = np.empty(tables.PLANE_SUMS)
+        for index in range(start, stop):
+            row, j = divmod(pairs[index], s.shape[1])
+            net, i = divmod(row, s.shape[1])
+            U = directions[net]
+            tables.plane_sums(kind, edges, s[net], b[net], U, moments[net], i, j, 0, 1, sums)
+            tables.plane_entries(s[net], U, sums, out[net], i, j)
+
+    @kernel
+    def assembly(
+        start: int,
+        stop: int,
+        T: Floats,
+        moments: Floats,
+        s: Floats,
+        U: Floats,
+        a: Floats,
+        precision: Floats,
+        starts: entries.Starts,
+        out: Floats,
+    ) -> None:
+        _ = stamp
+        for index in range(start, stop):
+            net, i = divmod(index, s.shape[1])
+            own_T, own_s, own_U, own_a, core = T[net], s[net], U[net], a[net], out[net]
+            entries.bias(moments[net], own_U, own_a, precision, starts, core, i)
+            for j in range(s.shape[1]):
+                entries.pair(own_T, own_s, own_U, own_a, precision, starts, core, i, j)
+
+    @kernel
+    def scaling(
+        start: int,
+        stop: int,
+        A: Floats,
+        sizes: Floats,
+        damping: Floats,
+        shift: float,
+        out: Floats,
+        scale: Floats,
+    ) -> None:
+        _ = stamp
+        for net in range(start, stop):
+            for i in range(A.shape[1]):
+                scale[net, i] = entries.unit_scale(sizes[net, i] + damping[net])
+            for i in range(A.shape[1]):
+                own = scale[net, i]
+                for j in range(A.shape[1]):
+                    out[net, i, j] = A[net, i, j] * own * scale[net, j]
+                out[net, i, i] += damping[net] * own * own + shift
+
+    @kernel
+    def recursion(start: int, stop: int, matrices: Floats, positive: Flags) -> None:
+        _ = stamp
+        size = matrices.shape[1]
+        for net in range(start, stop):
+            A, positive[net] = matrices[net], True
+            for j in range(size):  # as one block: a Schur complement's column is formed when due
+                positive[net] &= schur.pivot(A, j, 0)
+                odd = j + 1 + (size - j - 1) % 4
+                for i in range(j + 1, odd):
+                    schur.column(A, i, j, 0)
+                for i in range(odd, size, 4):
+                    schur.four_of_column(A, i, j)
+
+    @kernel
+    def substitution(start: int, stop: int, L: Floats, V: Floats, transposed: bool) -> None:
+        _ = stamp
+        for index in range(start, stop):
+            net, k = divmod(index, V.shape[1])
+            if transposed:
+                schur.backward(L[net], V[net, k])
+            else:
+                schur.forward(L[net], V[net, k])
+
+    return units, rows, planes, assembly, scaling, recursion, substitution
+
+
+_units, _rows, _planes, _assembly, _scaling, _recursion, _substitution = _build(source_stamp())
+
+
+def coefficient_tables(
+    kind: int, edges: Floats, s: Floats, b: Floats, directions: Floats, rho: Floats
+) -> tuple[Floats, Floats]:
+    """The tables, (B, TABLES, m, m), and the units' moments, (B, m, MOMENTS).
+
+    `rho` holds the cosines between the directions, with a zero diagonal.
+    """
+    batch, m = s.shape
+    out = np.empty((batch, spec.TABLES, m, m))
+    moments = np.empty((batch, m, spec.MOMENTS))
+    step, arrays = max(1, _UNITS_AT_ONCE // m), (s, b, directions, rho, moments, out)
+    for at in range(0, batch, step):
+        _fill(kind, edges, *(arrays if batch <= step else (x[at : at + step] for x in arrays)))
+    return out, moments
+
+
+def _fill(
+    kind: int,
+    edges: Floats,
+    s: Floats,
+    b: Floats,
+    directions: Floats,
+    rho: Floats,
+    moments: Floats,
+    out: Floats,
+) -> None:
+    count = min(spec.terms_needed(float(np.abs(rho).max())), spec.MAX_TERMS) + 2
+    coefficients = np.empty((*s.shape, count))
+    spread(_units, s.size, 8e-6 + 3e-7 * count, kind, edges, s, b, rho, moments, coefficients)
+    unfinished = np.zeros(rho.shape, dtype=np.bool_)
+    seconds = 3e-9 * s.shape[1] * count
+    spread(_rows, s.size, seconds, s, rho, moments, coefficients, out, unfinished)
+    pairs = unfinished.ravel().nonzero()[0]
+    spread(_planes, pairs.size, 2e-3, pairs, kind, edges, s, b, directions, moments, out)
+
+
+def dense_core(
+    T: Floats,
+    moments: Floats,
+    s: Floats,
+    U: Floats,
+    a: Floats,
+    precision: Floats,
+    starts: entries.Starts,
+    size: int,
+) -> Floats:
+    """The cores, (B, size, size), from the tables."""
+    out = np.empty((len(s), size, size))
+    spread(
+        _assembly, s.size, 1e-9 * size**2 / s.shape[1], T, moments, s, U, a, precision, starts, out
+    )
+    return out
+
+
+def equilibrate(A: Floats, sizes: Floats, damping: Floats, shift: float) -> tuple[Floats, Floats]:
+    """S(A + λI)S + shift·I, and the diagonal of S, which is (sizes + λ)^(−½)."""
+    out, scale = np.empty(A.shape), np.empty(sizes.shape)
+    spread(_scaling, len(A), 1e-9 * A.shape[1] ** 2, A, sizes, damping, shift, out, scale)
+    return out, scale
+
+
+def factor(matrices: Floats) -> Flags:
+    """Overwrite each matrix with its Cholesky factor. Return which were positive definite."""
+    batch, size = matrices.shape[:2]
+    positive = np.empty(batch, dtype=np.bool_)
+    spread(_recursion, batch, 1e-7 + 1e-10 * size**3, matrices, positive)
+    return positive
+
+
+def substitute(L: Floats, V: Floats, transposed: bool) -> None:
+    """Overwrite each row v of V, (B, k, size), with L⁻¹v or L⁻ᵀv."""
+    batch, k, size = V.shape
+    spread(_substitution, batch * k, 1e-8 * size + 2e-10 * size**2, L, V, transposed)

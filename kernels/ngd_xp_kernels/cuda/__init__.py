@@ -1,0 +1,1 @@
+"""Drivers for arrays on a CUDA device."""

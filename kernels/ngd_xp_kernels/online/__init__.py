@@ -1,0 +1,1 @@
+"""Online learning: one step loop, with its feeds and its rules."""

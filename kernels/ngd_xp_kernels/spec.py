@@ -1,0 +1,112 @@
+"""Constants and formulas that the kernels share with the portable array code.
+
+Functions of `Real` use arithmetic operators alone, so they take numbers and arrays alike.
+docs/mathematics.md defines the tables.
+"""
+
+import enum
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Real: TypeAlias = Any
+
+TANH, BIPOLAR, LOGISTIC, ERF, RELU, SOFTPLUS, GELU = range(7)
+
+# The losses.
+SQUARED, BINARY, SOFTMAX, BRIER = range(4)
+
+
+class Code(enum.IntEnum):
+    """What became of one network of a batch. A later code is the graver."""
+
+    SOUND = 0
+    DOUBTFUL = 1  # the matrix is badly conditioned
+    UNFINISHED = 2  # an iteration stopped short of its tolerance
+    SINGULAR = 3
+    INDEFINITE = 4  # a running estimate is no longer positive definite
+    OUT_OF_RANGE = 5  # the weights are too large for the integrals
+    NOT_FINITE = 6
+
+
+# Positions of the tables along their axis.
+T00, T10, T11, T20, T21, TSS, TSD, TDD = range(8)
+TABLES = 8
+
+# What is kept of one unit, with f = φ(sz + b), g = φ′(sz + b) and z ~ N(0, 1): seven means, g's
+# first four normalised Hermite coefficients, whether it needs the far window, and the share of g's
+# norm that its series leaves out.
+F, FF, GF, GFZ, GG, GGZ, GGZZ, G, GZ, G2, G3, FAR, TAIL = range(13)
+MOMENTS = 13
+
+# Every integral is a sum over panels of this Gauss-Legendre rule, given on [0, 1].
+ORDER = 16
+_nodes, _weights = np.polynomial.legendre.leggauss(ORDER)
+NODES = (_nodes + 1) / 2
+WEIGHTS = _weights / _weights.sum() / math.sqrt(2 * math.pi)  # with the Gaussian's constant
+
+# A unit is integrated over |z| <= NEAR_REACH, unless g²·density at the ends is above NEGLIGIBLE
+# times its integral. Such a unit is nearly dead, and its mass lies anywhere up to the point at
+# which the density underflows. The density is steep there, so the panels are narrower.
+NEAR_REACH, NEAR_WIDTH = 13.0, 2.0
+FAR_REACH, FAR_WIDTH = 38.0, 0.5
+NEGLIGIBLE = 1e-30
+
+# Panel edges for the second coordinate of a pair's plane.
+CROSS_EDGES = np.array([-11.5, -7.0, -3.5, 0.0, 3.5, 7.0, 11.5])
+
+# Mehler's series stops once |ρ|ᵏ < exp(-DECAY). Panels of width RESOLUTION / √k resolve the
+# Hermite function of degree k.
+MAX_TERMS = 512
+DECAY = 40.0
+RESOLUTION = 10.0
+
+# Parseval's remainder is rounding noise below PARSEVAL_FLOOR. The tail is then estimated as
+# TAIL_FACTOR times the energy of the last TAIL_TERMS coefficients.
+PARSEVAL_FLOOR = 2e-14
+TAIL_TERMS, TAIL_FACTOR = 8, 8.0
+
+# Directions whose half-angle has a sine or cosine below this are parallel.
+PARALLEL = 1e-14
+
+# A pivot of a matrix with unit diagonal counts as zero below this.
+SMALLEST_PIVOT = 1e-14
+
+# A diagonal entry below this has lost digits to underflow, and counts as zero.
+VANISHED = 1e-290
+
+
+def terms_needed(rho: float) -> int:
+    """Length of the series for any two units at this correlation, or MAX_TERMS + 1."""
+    rate = -math.log(max(abs(rho), 1e-30))
+    if rate * MAX_TERMS <= DECAY:
+        return MAX_TERMS + 1
+    return max(int(DECAY / rate) + 1, 2)  # with its two spare coefficients, enough for G3
+
+
+def series_converges(rho: Real, tail_i: Real, tail_j: Real) -> Real:
+    """Whether MAX_TERMS terms suffice for a pair, by Cauchy-Schwarz on the rest."""
+    return tail_i * tail_j * abs(rho) ** MAX_TERMS <= math.exp(-DECAY)
+
+
+def from_series(t31: Real, t22: Real, t13: Real) -> tuple[Real, Real, Real]:
+    """Change the second moments from the basis (uᵢ, uⱼ) to (uᵢ + uⱼ, uᵢ − uⱼ)."""
+    return (t31 + t13 + 2 * t22) / 4, (t31 - t13) / 4, (t31 + t13 - 2 * t22) / 4
+
+
+def from_plane(
+    c: Real, e: Real, over_c: Real, over_e: Real, z: Real, y: Real, zz: Real, zy: Real, yy: Real
+) -> tuple[Real, Real, Real, Real, Real]:
+    """Turn a pair's plane moments into T21[i,j], T21[j,i], TSS, TSD and TDD.
+
+    `c` and `e` are the cosine and sine of half the pair's angle. `over_c` and `over_e` are their
+    reciprocals, or zero below PARALLEL. The rest are the means of gᵢgⱼ times z, y, z² − 1, zy and
+    y² − 1, where z runs along uᵢ.
+    """
+    along = (c * z + e * y) * over_c / 2
+    across = (e * z - c * y) * over_e / 2
+    ss = (c * c * zz + 2 * c * e * zy + e * e * yy) * over_c * over_c / 4
+    sd = (c * e * (zz - yy) + (e * e - c * c) * zy) * over_c * over_e / 4
+    dd = (e * e * zz - 2 * c * e * zy + c * c * yy) * over_e * over_e / 4
+    return along + across, along - across, ss, sd, dd

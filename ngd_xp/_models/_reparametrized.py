@@ -1,0 +1,374 @@
+"""A network in coordinates other than its own weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from .._activations import AnyActivation
+from .._backend import Array, Backend, on_device, sharded
+from .._checks import as_floats, as_number, check_size, shared_backend
+from .._fisher import fisher
+from .._linalg import Factor
+from .._network import Layout, Parts, Perceptron
+from ._dense import factor_dense
+
+# A column of the Jacobian passes at any one step. Each is absolute, and then relative to α.
+_STEPS = (1e-5, 1e-3, 1e-7)
+_MISMATCH = 1e-4  # of the column's largest entry
+_FLAT = 1e-10  # a slope that counts as zero, for α of order 1
+
+
+class Reparametrized:
+    """An immutable network, or a batch, whose parameters θ are a function of coordinates α.
+
+    With T = ∂θ/∂α, the gradient is Tᵀ∇ and the Fisher matrix is TᵀGT.
+
+    Parameters
+    ----------
+    build : callable
+        From α, (..., k), to a `Perceptron` with the same batch axes. Only its trained parts may
+        depend on α, and each network only on its own.
+    jacobian : callable
+        From α to T, (..., d, k). Its rows are ordered like ``build(α).parameters``.
+    parameters : array, (..., k)
+        α. The constructor checks T against central differences there, with 2k calls of `build` or
+        more, in float64.
+
+    Examples
+    --------
+    One unit of known direction, with the logarithm of its norm as the coordinate:
+
+    >>> import numpy as np, ngd_xp as ngd
+    >>> def weights(alpha):
+    ...     return np.exp(alpha) * np.array([[0.6], [0.8]])
+    >>> unit = Reparametrized(
+    ...     lambda alpha: ngd.Perceptron(weights(alpha), activation="relu"), weights, [np.log(2)]
+    ... )
+    >>> unit.fisher()
+    array([[2.]])
+    """
+
+    backend: Backend
+    layout: Layout  # the network's, so its d is not k
+    flat: Array  # (B, k)
+    _build: Callable[[Array], Perceptron]
+    _jacobian: Callable[[Array], Any]
+    _first: Perceptron  # the network that the constructor built
+
+    @on_device
+    def __init__(
+        self,
+        build: Callable[[Array], Perceptron],
+        jacobian: Callable[[Array], Any],
+        parameters: Any,
+    ) -> None:
+        self._start(build, jacobian, "parameters", parameters)
+        _check_jacobian(self)
+
+    def _start(self, build: Any, jacobian: Any, name: str, parameters: Any) -> None:
+        for role, function in (("build", build), ("jacobian", jacobian)):
+            if not callable(function):
+                raise TypeError(f"{role} must be a function of the parameters, got {function!r}.")
+        backend, dtype = shared_backend(parameters=parameters)
+        alpha = backend.copy(as_floats(name, parameters, backend, dtype), dtype)
+        if alpha.ndim == 0 or alpha.shape[-1] == 0:
+            raise ValueError(
+                f"{name} must have shape (..., k) with k ≥ 1; got {tuple(alpha.shape)}. "
+                "Put a single coordinate in a list."
+            )
+        net = _call_build(build, backend, alpha)
+        alpha = backend.cast(alpha, backend.xp.result_type(dtype, net.dtype))
+        vars(self).update(
+            backend=backend,
+            layout=net.layout,
+            flat=backend.xp.reshape(alpha, (net.layout.count, alpha.shape[-1])),
+            _build=build,
+            _jacobian=jacobian,
+            _first=net,
+        )
+
+    @property
+    def dtype(self) -> Any:
+        """The floating dtype of the coordinates and of the network."""
+        return self.flat.dtype
+
+    @property
+    @on_device
+    def parameters(self) -> Array:
+        """A new array α, (..., k)."""
+        return self.backend.copy(self.layout.unflatten(self.backend, self.flat), self.dtype)
+
+    @on_device
+    def with_parameters(self, alpha: Any) -> Self:
+        """The same model at the coordinates `alpha`, (..., k).
+
+        Examples
+        --------
+        >>> Angles([1.0]).with_parameters([0.0]).net.W
+        array([[1.],
+               [0.]])
+        """
+        backend, shape = self.backend, (*self.layout.batch, self.flat.shape[-1])
+        alpha = as_floats("alpha", alpha, backend, self.dtype)
+        if tuple(alpha.shape) != shape:
+            raise ValueError(
+                f"alpha must have the shape of net.parameters, {shape}; got {tuple(alpha.shape)}."
+            )
+        return self.with_flat(backend.copy(alpha, backend.xp.result_type(alpha.dtype, self.dtype)))
+
+    def with_flat(self, alpha: Array) -> Self:
+        """`with_parameters` with no check and no copy."""
+        moved = object.__new__(type(self))
+        alpha = self.backend.xp.reshape(alpha, self.flat.shape)
+        vars(moved).update(vars(self), flat=alpha)
+        for cached in ("net", "_tangents"):
+            vars(moved).pop(cached, None)
+        return moved
+
+    def _built(self) -> Perceptron:
+        """The network, in whichever dtype `build` gives it."""
+        alpha = self.layout.unflatten(self.backend, self.flat)
+        net, first = _call_build(self._build, self.backend, alpha), self._first
+        if net.layout != first.layout:
+            raise ValueError(
+                f"build must give the same kind of network for all parameters, but gave {first} "
+                f"and then {net}."
+            )
+        return net
+
+    @functools.cached_property
+    @on_device
+    def net(self) -> Perceptron:
+        """The `Perceptron` at these coordinates."""
+        net = self._built()
+        return net if net.dtype == self.dtype else net.with_parts(net.parts, self.dtype)
+
+    @functools.cached_property
+    def _tangents(self) -> Array:
+        """T, (B, d, k)."""
+        backend, layout, k = self.backend, self.layout, self.flat.shape[-1]
+        T = self._jacobian(backend.protect(layout.unflatten(backend, self.flat)))
+        T = as_floats("The result of jacobian", T, backend, self.dtype)
+        if tuple(T.shape) != (*layout.batch, layout.d, k):
+            raise ValueError(
+                f"jacobian must return shape {(*layout.batch, layout.d, k)}, with a row for each "
+                f"of the network's parameters and a column a coordinate; got {tuple(T.shape)}."
+            )
+        return backend.xp.reshape(backend.copy(T, T.dtype), (layout.count, layout.d, k))
+
+    def _pull_back(self, V: Array) -> Array:
+        """Tᵀv for each row of V: from (B, j, d) to (B, j, k), in V's dtype."""
+        return V @ self.backend.cast(self._tangents, V.dtype)
+
+    def __call__(self, x: Any) -> Array:
+        """The network's output, as for a `Perceptron`."""
+        return self.net(x)
+
+    @on_device
+    def gradient(self, x: Any, z: Any) -> Array:
+        """The gradient in α of the mean of ½‖f(x) − z‖², (..., k). Data are as for a `Perceptron`.
+
+        Examples
+        --------
+        >>> Angles([0.0]).gradient([0.0, 2.0], 1.0)
+        array([-2.])
+        """
+        backend, layout = self.backend, self.layout
+        rows = backend.xp.reshape(self.net.gradient(x, z), (layout.count, 1, layout.d))
+        return layout.unflatten(backend, self._pull_back(backend.gather(rows))[:, 0, :])
+
+    def _information(self, noise_std: Any) -> tuple[Array, Array]:
+        """TᵀGT in float64, (B, k, k), and the size of the terms of its diagonal, (B, k)."""
+        k = self.flat.shape[-1]
+        check_size("The Fisher matrix", (*self.layout.batch, k, k), "Use a smaller batch.")
+        G, T = fisher(self.net, noise_std), self.backend.cast(self._tangents)
+        projected = G._times(self.backend.copy(T.mT, T.dtype)) @ T
+        return (projected + projected.mT) / 2, (G._diagonal()[:, None, :] @ (T * T))[:, 0, :]
+
+    def _factor(self, damping: Array, noise_std: Any = 1.0, remedy: str | None = None) -> Factor:
+        """The judged factor of TᵀGT + λI, for λ of shape (B,)."""
+        (matrices, sizes), locate = self._information(noise_std), self.layout.locate
+        return factor_dense(self.backend, matrices, damping, locate, sizes=sizes, remedy=remedy)
+
+    @on_device
+    def fisher(self, noise_std: Any = 1.0) -> Array:
+        """The Fisher information on α in one example: the dense TᵀGT, (..., k, k).
+
+        It takes k structured products, O(knm²), and never forms G. `noise_std` is σ: a number, or
+        one per output.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> Angles([0, 3 * np.pi / 4]).fisher().round(6)
+        array([[ 0.464403, -0.221454],
+               [-0.221454,  0.464403]])
+        """
+        matrices = self.backend.cast(self._information(noise_std)[0], self.dtype)
+        return self.layout.unflatten(self.backend, matrices)
+
+    @on_device
+    def cramer_rao_bound(self, noise_std: Any = 1.0, n_samples: float = 1) -> Array:
+        """Tr((TᵀGT)⁻¹)/n_samples, (...): the least E‖α̂ − α‖² of any unbiased estimator.
+
+        G itself may be singular. If TᵀGT is, this raises `SingularFisherError`.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> print(f"{Angles([0, 3 * np.pi / 4]).cramer_rao_bound() ** 0.5:.6f}")
+        2.360957
+        """
+        backend, layout = self.backend, self.layout
+        n_samples = as_number("n_samples", n_samples)
+        remedy = "Use fewer coordinates, or another point"
+        trace = self._factor(backend.zeros((layout.count,)), noise_std, remedy).inverse_trace()
+        bound = layout.unflatten(backend, backend.cast(trace / n_samples, self.dtype))
+        return bound if layout.batch else bound[()]
+
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+        raise AttributeError(
+            f"{type(self).__name__} is immutable. Use with_parameters, or build a new one."
+        )
+
+    def __delattr__(self, name: str) -> NoReturn:
+        self.__setattr__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), self._build, self._jacobian, self.parameters)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(k={self.flat.shape[-1]}, net={self._first!r})"
+
+
+def network_of(model: Perceptron | Reparametrized) -> Perceptron:
+    return model.net if isinstance(model, Reparametrized) else model
+
+
+def _restore(kind: type[Reparametrized], build: Any, jacobian: Any, alpha: Array) -> Reparametrized:
+    model = object.__new__(kind)
+    on_device(model._start)(build, jacobian, "parameters", alpha)
+    return model
+
+
+def _call_build(build: Callable[[Array], Any], backend: Backend, alpha: Array) -> Perceptron:
+    net, batch = build(backend.protect(alpha)), tuple(alpha.shape[:-1])
+    if not isinstance(net, Perceptron):
+        raise TypeError(f"build must return a Perceptron, got {type(net).__name__}.")
+    library = "dask" if sharded(net.parts.W) else net.backend
+    if library != backend:
+        raise TypeError(
+            f"build must return a network on the parameters' arrays, of {backend}; got one of "
+            f"{library}."
+        )
+    if net.layout.batch != batch:
+        raise ValueError(
+            f"build must return a batch of shape {batch} for parameters of shape "
+            f"{tuple(alpha.shape)}; got one of shape {net.layout.batch}. Only the last axis holds "
+            "coordinates."
+        )
+    return net
+
+
+def _difference(model: Reparametrized, column: int, step: Array) -> tuple[Array, Array]:
+    """A column of T by central differences, (B, d), and a bound on its rounding, (B,)."""
+    backend, xp, layout = model.backend, model.backend.xp, model.layout
+    move = step[:, None] * backend.cast(
+        xp.arange(model.flat.shape[-1], device=backend.device) == column
+    )
+    nets = [model.with_flat(model.flat + sign * move)._built() for sign in (1, -1)]
+    for name, *pair in zip(Parts._fields, *(net.parts for net in nets), strict=True):
+        if name not in layout.trained and not backend.all_true([pair[0] == pair[1]])[0]:
+            raise TypeError(
+                f"build makes the frozen part {name} depend on coordinate {column}, which the "
+                f'gradient would miss. Leave "{name}" out of frozen, and give it rows in jacobian.'
+            )
+    up, down = (backend.cast(layout.join(backend, net.parts)) for net in nets)
+    moved = xp.max(xp.abs(up) * backend.cast(up != down), axis=-1)
+    return (up - down) / (2 * step[:, None]), 8 * float(xp.finfo(nets[0].dtype).eps) * moved / step
+
+
+def _check_jacobian(model: Reparametrized) -> None:
+    backend, xp = model.backend, model.backend.xp
+    model = model.with_flat(backend.cast(model.flat))
+    T = backend.cast(model._tangents)
+    for column in range(T.shape[-1]):
+        given, size = T[..., column], xp.abs(model.flat[:, column])
+        failed, outside, compared = xp.ones_like(size) > 0, None, False
+        for step in (
+            s * unit for unit in (0 * size + 1, size + backend.cast(size == 0)) for s in _STEPS
+        ):
+            try:
+                with np.errstate(all="ignore"):
+                    slope, rounding = _difference(model, column, step)
+            except ValueError as error:  # the step may have left the domain of build
+                outside = error
+                continue
+            gap, largest = (xp.max(xp.abs(x), axis=-1) for x in (slope - given, given))
+            # Rounding excuses a gap only where it leaves the difference some meaning.
+            allowed = _MISMATCH * largest + xp.minimum(rounding, largest / 100) + _FLAT / (1 + size)
+            failed, compared = failed & ~(gap <= allowed), True
+            if backend.all_true([~failed])[0]:
+                break
+        else:
+            if not compared:
+                raise ValueError(
+                    f"build fails on one side of coordinate {column}, so jacobian cannot be "
+                    "checked. Start inside its domain."
+                ) from outside
+            where = model.layout.locate(int(backend.read(failed).argmax()))
+            raise ValueError(
+                f"Column {column} of jacobian{where} does not match central differences of "
+                "build(alpha).parameters. Its rows must be in that order: the weights unit by "
+                "unit, then a, b and c."
+            )
+
+
+def _circle(backend: Backend, alpha: Array) -> Array:
+    """The unit vectors at these angles, (..., m, 2)."""
+    return backend.xp.stack([backend.xp.cos(alpha), backend.xp.sin(alpha)], axis=-1)
+
+
+def _committee(activation: AnyActivation, alpha: Array) -> Perceptron:
+    return Perceptron(_circle(shared_backend(alpha=alpha)[0], alpha).mT, activation=activation)
+
+
+def _turns(alpha: Array) -> Array:
+    backend, (*batch, m) = shared_backend(alpha=alpha)[0], alpha.shape
+    xp = backend.xp
+    own = backend.cast(backend.eye(m), alpha.dtype)[:, None, :]
+    across = xp.stack([-xp.sin(alpha), xp.cos(alpha)], axis=-1)
+    return xp.reshape(across[..., None] * own, (*batch, 2 * m, m))
+
+
+class Angles(Reparametrized):
+    """The committee of m unit vectors in the plane, f(x) = Σᵢ φ(x₁ cos αᵢ + x₂ sin αᵢ).
+
+    It is the model of the paper's sections 5 and 6.2, and a `Reparametrized` with k = m.
+
+    Parameters
+    ----------
+    alpha : array, (..., m)
+        The angles in radians. Leading axes are a batch.
+    activation : str or Activation
+        As for a `Perceptron`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> Angles([0, np.pi / 2], activation="relu")([[3.0, 4.0]])
+    array([7.])
+    """
+
+    @on_device
+    def __init__(self, alpha: Any, *, activation: AnyActivation = "tanh") -> None:
+        self._start(functools.partial(_committee, activation), _turns, "alpha", alpha)
+
+    def _built(self) -> Perceptron:
+        return self._first.with_flat(_circle(self.backend, self.flat))
+
+    @functools.cached_property
+    def _tangents(self) -> Array:
+        return _turns(self.flat)

@@ -1,0 +1,210 @@
+"""Likelihoods against SciPy, parameter counts against the Jacobian's rank, and faulty units."""
+
+import dataclasses
+import tracemalloc
+
+import dask.array as da
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import ngd_xp as ngd
+from tests.problems import CUSTOM, build, draw
+
+X = np.random.default_rng(1).normal(size=(200, 3))
+NOISE = np.random.default_rng(2).normal(size=(200, 3))
+
+
+def targets(loss, f):
+    if loss == "squared":
+        return f + NOISE * [0.1, 1, 3] + 0.2
+    return (f + 2 * NOISE).argmax(axis=1) if loss == "softmax" else 1.0 * (f + 2 * NOISE > 0)
+
+
+def faults(parts, x=X, **options):
+    net = ngd.Perceptron(**parts, **options)
+    report = ngd.assess(net, x, net(x) + NOISE[:, 0] / 10)
+    found = {name: getattr(report, name) for name in ("dead", "duplicate", "opposite")}
+    assert report.reliable == (not any(found.values()))
+    return {name: units for name, units in found.items() if units}
+
+
+@pytest.mark.parametrize(("loss", "k"), [("squared", 20), ("logistic", 17), ("softmax", 14)])
+def test_the_criteria(arrays, loss, k):
+    parts = draw(3, 2, "Wabc", p=3)
+    f = np.tanh(X @ parts["W"] + parts["b"]) @ parts["a"] + parts["c"]
+    z = targets(loss, f)
+    if loss == "squared":
+        logs = stats.norm.logpdf(z, f, [stats.norm.fit(r, floc=0)[1] for r in (z - f).T])
+    elif loss == "logistic":
+        logs = stats.bernoulli.logpmf(z, special.expit(f))
+    else:
+        logs = stats.multinomial.logpmf(np.eye(3)[z], 1, special.softmax(f, axis=1))
+    report = ngd.assess(build(arrays, parts), arrays.put(X), arrays.put(z), loss=loss)
+    assert (report.n_parameters, report.n_samples, report.reliable) == (k, 200, True)
+    assert report.log_likelihood == pytest.approx(logs.sum(), rel=1e-12)
+    per_example = -logs.sum() / 200
+    assert report.aic / 400 == pytest.approx(per_example + k / 200, rel=1e-12)
+    assert report.mdl / 400 == pytest.approx(per_example + k * np.log(200) / 400, rel=1e-12)
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic", "softmax"])
+def test_weights_are_repeats(arrays, loss):
+    parts, counts = draw(3, 2, "Wabc", p=3), np.arange(200) % 3
+    z = targets(loss, ngd.Perceptron(**parts)(X))
+    net, x = build(arrays, parts), np.where(counts[:, None], X, 1e200)
+    weighted = ngd.assess(
+        net, *map(arrays.put, (x, z)), loss=loss, sample_weight=arrays.put(counts)
+    )
+    repeated = ngd.assess(net, *(arrays.put(v.repeat(counts, axis=0)) for v in (X, z)), loss=loss)
+    assert weighted.mdl == pytest.approx(repeated.mdl, rel=1e-12)
+    assert str(weighted) == str(repeated)
+
+
+@pytest.mark.parametrize("loss", ["logistic", "softmax"])
+@pytest.mark.parametrize("activation", ["tanh", "relu", ngd.Activation(*CUSTOM["leaky"])])
+@pytest.mark.parametrize(
+    ("given", "frozen"), [("Wabc", ""), ("Wa", ""), ("Wab", "b"), ("Wabc", "W"), ("Wabc", "c")]
+)
+def test_the_count_is_the_rank_of_the_jacobian(loss, activation, given, frozen):
+    net = ngd.Perceptron(**draw(3, 2, given, p=3), activation=activation, frozen=list(frozen))
+
+    def logits(theta):
+        f = net.with_parameters(theta)(X)
+        return (special.log_softmax(f, axis=1) if loss == "softmax" else f).ravel()
+
+    theta = net.parameters
+    J = [(logits(theta + h) - logits(theta - h)) / 2e-6 for h in 1e-6 * np.eye(len(theta))]
+    report = ngd.assess(net, X, targets(loss, net(X)), loss=loss)
+    assert report.n_parameters == np.linalg.matrix_rank(J, tol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("activation", "factor", "fault"),
+    [
+        ("tanh", 1.001, "duplicate"),
+        ("tanh", -1, "opposite"),
+        ("tanh", 2, None),
+        ("logistic", -1, "opposite"),
+        ("erf", -1, "opposite"),
+        ("relu", 3, "duplicate"),
+        ("relu", 1e-7, "duplicate"),
+        ("relu", -1, None),
+        ("softplus", 1, "duplicate"),
+        ("softplus", 3, None),
+        (ngd.Activation(*CUSTOM["leaky"]), 3, "duplicate"),
+    ],
+)
+def test_pairs_in_any_units(activation, factor, fault):
+    parts, units = draw(3, 3), np.array([1e-8, 1, 1e8])
+    parts["W"][:, 2], parts["b"][2] = factor * parts["W"][:, 0], factor * parts["b"][0]
+    parts["a"][2] /= factor
+    expected = {fault: ((0, 2),)} if fault else {}
+    assert faults(parts, activation=activation) == expected
+    parts["W"] /= units[:, None]
+    assert faults(parts, X * units, activation=activation) == expected
+
+
+def test_units_are_judged_on_the_data():
+    parts = {"W": [[1.0, 0.0], [0.0, 1.0], [0.5, 0.5]], "a": [1.0, 2.0]}
+    assert faults(parts) == {}
+    assert faults(parts, X[:, [0, 0, 2]]) == {"duplicate": ((0, 1),)}
+
+
+@pytest.mark.parametrize(
+    ("activation", "change"),
+    [
+        ("tanh", {"a": 0}),
+        ("tanh", {"a": 1e-5}),
+        ("tanh", {"W": 0}),
+        ("tanh", {"b": 12, "a": 1e6}),
+        ("logistic", {"b": -30, "a": 1e9}),
+        ("relu", {"b": -30}),
+        ("relu", {"W": 0, "b": 2}),
+    ],
+)
+def test_dead_units(activation, change):
+    parts = draw(3, 3)
+    for name, value in change.items():
+        parts[name][..., 1] = value
+    assert faults(parts, activation=activation) == {"dead": (1,)}
+
+
+def test_a_unit_that_shifts_all_logits_has_no_effect_on_a_softmax():
+    parts = draw(3, 2, p=3)
+    parts["a"][0] = 0.7
+    net, z = ngd.Perceptron(**parts), np.eye(3)[np.arange(200) % 3]
+    assert ngd.assess(net, X, z, loss="softmax").dead == (0,)
+    assert ngd.assess(net, X, z, loss="logistic").dead == ()
+
+
+def test_perfect_fits_and_constant_targets():
+    net, flat = ngd.Perceptron(**draw(3, 2, p=2)), ngd.Perceptron(np.ones((3, 1)), [0.0], c=0.0)
+    for report in (
+        ngd.assess(net, X, net(X)),
+        ngd.assess(flat, X, np.zeros(200)),
+        ngd.assess(net, X, net(X) > 0, loss="logistic"),
+        ngd.assess(net, X, net(X).argmax(axis=1), loss="softmax"),
+    ):
+        assert np.isfinite([report.log_likelihood, report.aic, report.mdl]).all()
+        assert not report.reliable
+        assert "the fit is perfect" in report.reason
+    level = ngd.assess(flat, X, np.full(200, 2.0))
+    assert level.log_likelihood == pytest.approx(200 * stats.norm.logpdf(2, scale=2))
+    assert "too few" in ngd.assess(net, X[:5], NOISE[:5, :2]).reason
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_the_unit_of_the_targets_only_shifts_the_likelihood(unit):
+    parts, z = draw(3, 2), NOISE[:, 0]
+    plain = ngd.assess(ngd.Perceptron(**parts), X, z)
+    scaled = ngd.assess(ngd.Perceptron(**parts | {"a": unit * parts["a"]}), X, unit * z)
+    assert scaled.log_likelihood + 200 * np.log(unit) == pytest.approx(plain.log_likelihood)
+    assert scaled.reliable
+
+
+def test_float32_and_dask():
+    parts, z = draw(3, 2), NOISE[:, 0]
+    net = ngd.Perceptron(**parts)
+    single = ngd.Perceptron(**{name: part.astype(np.float32) for name, part in parts.items()})
+    aic = ngd.assess(net, X, z).aic
+    assert ngd.assess(single, X.astype("f4"), z.astype("f4")).aic == pytest.approx(aic, rel=1e-6)
+    lazy = da.from_array(X, chunks=(80, 3)), da.from_array(z, chunks=80)
+    assert ngd.assess(net, *lazy).aic == pytest.approx(aic, rel=1e-12)
+
+
+def test_memory_is_a_few_copies_of_the_hidden_layer():
+    net, x = ngd.Perceptron(**draw(3, 20)), np.tile(X, (50, 1))
+    tracemalloc.start()
+    try:
+        ngd.assess(net, x, x[:, 0])
+        assert tracemalloc.get_traced_memory()[1] < 10 * (8 * len(x) * 20)
+    finally:
+        tracemalloc.stop()
+
+
+def test_it_prints_and_cannot_be_changed():
+    report = ngd.assess(ngd.Perceptron(np.ones((3, 5))), X, NOISE[:, 0])
+    assert "duplicate       (0, 1), (0, 2)" in str(report)
+    assert "(2, 3) and 2 more" in str(report)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        report.reliable = True
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"net": X}, TypeError, "must be a Perceptron"),
+        ({"net": ngd.Perceptron(np.ones((2, 3, 1)))}, ValueError, "batch of shape"),
+        ({"loss": "brier"}, ValueError, "name a likelihood"),
+        ({"loss": "softmax"}, ValueError, "one output a class"),
+        ({"loss": "logistic"}, ValueError, "from 0 to 1"),
+        ({"z": NOISE}, ValueError, "z must have shape"),
+        ({"x": X[:0], "z": X[:0, 0]}, ValueError, "no rows"),
+        ({"sample_weight": np.zeros(200)}, ValueError, "sample_weight"),
+        ({"net": ngd.Perceptron(np.full((3, 1), 1e308), activation="relu")}, ValueError, "finite"),
+    ],
+)
+def test_bad_input(options, error, message):
+    with pytest.raises(error, match=message):
+        ngd.assess(**{"net": ngd.Perceptron(**draw(3, 2)), "x": X, "z": NOISE[:, 0]} | options)

@@ -1,0 +1,124 @@
+"""The Schur kernel, and how kernels behave under threads, forks, Ctrl-C and caches."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import ngd_xp as ngd
+from ngd_xp_kernels.cpu import launch
+from ngd_xp_kernels.cpu import solver as cpu
+from tests.problems import assert_close, draw
+
+BOUND = "import ngd_xp as ngd; print(float(ngd.cramer_rao_bound(ngd.Perceptron([[1], [0]]))))"
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.Popen(
+        command, env=os.environ | environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def output(process):
+    text = process.communicate(timeout=240)[0]
+    assert process.returncode == 0
+    return text.strip()
+
+
+@pytest.mark.parametrize("order", [8, 9, 10, 11])
+def test_the_recursion_gives_the_cholesky_factor_and_a_status(order):
+    root = np.random.default_rng(0).normal(size=(3, order, 20))
+    root[1, 7] = root[1, 2]
+    A = root @ root.mT / 20
+    L = A.copy()
+    assert_array_equal(cpu.factor(L), [True, False, True])
+    assert_close(L[::2], np.linalg.cholesky(A[::2]), 1e-14)
+    assert np.isfinite(L).all()
+
+
+def test_threads_share_an_operator():
+    net = ngd.Perceptron(**draw(6, 3, batch=(200,)))
+    v = net.parameters
+    expected, inverse = ngd.fisher(net).solve(v, 0.1), ngd.fisher(net).inverse(0.1)
+    with ThreadPoolExecutor(4) as pool:
+        jobs = [pool.submit(lambda: ngd.fisher(net).solve(v, 0.1)) for _ in range(4)]
+        jobs += [pool.submit(lambda: inverse @ v) for _ in range(4)]
+    for job in jobs:
+        assert_array_equal(job.result(), expected)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child():
+    code = """
+        import os, numpy as np, ngd_xp as ngd
+        net = ngd.Perceptron(np.random.default_rng(0).normal(size=(500, 6, 3)))
+        before = ngd.cramer_rao_bound(net)
+        if os.fork() == 0:
+            os._exit(0 if (ngd.cramer_rao_bound(net) == before).all() else 1)
+        print(os.wait()[1])
+    """
+    assert output(python(code)) == "0"
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
+def test_ctrl_c_drops_the_slices_that_have_not_started():
+    finished, main = [], threading.main_thread().ident
+
+    def run(start, stop):
+        if start == 10:
+            signal.pthread_kill(main, signal.SIGINT)
+        threading.Event().wait(0.01)
+        finished.extend(range(start, stop))
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            launch.spread(run, 20_000, 0.05)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert len(finished) < 20_000
+
+
+def test_slices_cover_the_work_once_and_a_failure_comes_back():
+    done = []
+    launch.spread(lambda start, stop: done.extend(range(start, stop)), 1001, 1e-3)
+    assert sorted(done) == list(range(1001))
+    with pytest.raises(ZeroDivisionError):
+        launch.spread(lambda start, stop: 1 / (start - 7), 1001, 0.05)
+
+
+def test_cold_processes_with_one_cache_or_none(tmp_path):
+    """Two processes compile into one cache at once. A third can create no cache folder."""
+    installed, blocker = tmp_path / "site" / "ngd_xp_kernels", tmp_path / "file"
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(launch.__file__).parents[1], installed, ignore=ignore)
+    for path in (installed / "cpu" / "__pycache__", blocker):  # these stop root too
+        path.touch()
+    site = {"PYTHONPATH": str(installed.parent)}
+    nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocker / "below"))
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    processes = [python(BOUND, **site, **place) for place in (cache, cache, nowhere)]
+    results = [output(process) for process in processes] + [output(python(BOUND, **site, **cache))]
+    assert any((tmp_path / "cache").rglob("*.nbi"))
+    expected = 1 / ngd.paper.d1(1.0) + 1 / ngd.paper.d2(1.0)
+    assert [float(result) for result in results] == pytest.approx([expected] * 4, rel=1e-12)
+
+    # An edit to a helper in another file must not be answered from the cache.
+    source = installed / "bodies" / "activations.py"
+    source.write_text(source.read_text().replace("= _tanh(gain * h)", "= h, 1.0"))
+    assert float(output(python(BOUND, **site, **cache))) == pytest.approx(2, rel=1e-12)
+
+
+def test_import_loads_nothing_heavy():
+    heavy = "{'cupy', 'sklearn', 'matplotlib', 'numba', 'scipy', 'torch'}"
+    assert output(python(f"import sys, ngd_xp; print(*{heavy} & set(sys.modules))")) == ""

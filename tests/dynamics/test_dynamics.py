@@ -1,0 +1,350 @@
+"""Examples, mean fields, flows and distances for a student and its teacher."""
+
+import array_api_strict as strict
+import dask.array
+import numpy as np
+import pytest
+
+import ngd_xp as ngd
+from ngd_xp import dynamics
+from ngd_xp._errors import warn_ill_conditioned
+from ngd_xp.dynamics import Angles, flow, mean_field, parameter_error, population_loss
+from ngd_xp.dynamics._integrate import integrate
+from tests.problems import CUSTOM, assert_close, build, draw, member
+from tests.reference import definition, teaching
+
+TEACHER = [0, 3 * np.pi / 4]
+PLANE = teaching.grid(2, 0.125)
+
+
+def test_examples_are_the_teachers_output_and_independent_normal_noise():
+    teacher = ngd.Perceptron(**draw(3, 2, "Wabc", p=2, batch=(2,)))
+    x, z = dynamics.draw(teacher, 20_000, [0.5, 2.0], rng=0)
+    normal = np.hstack(np.concat([x, (z - teacher(x)) / [0.5, 2.0]], axis=-1))
+    assert np.abs(normal.mean(axis=0)).max() < 5 / np.sqrt(20_000)
+    assert np.abs(np.cov(normal.T) - np.eye(10)).max() < 5 * np.sqrt(2 / 20_000)
+    same, exact = dynamics.draw(teacher, 20_000, rng=0)
+    assert np.array_equal(same, x)
+    assert_close(exact, teacher(x), 1e-14)
+
+
+def test_examples_do_not_depend_on_the_cuts(arrays):
+    teacher, rng = Angles(arrays.put(np.ones((2, 3, 2), np.float32))), np.random.default_rng(4)
+    whole = [arrays.get(part) for part in dynamics.draw(teacher, 11, 0.1, rng=4)]
+    batches = [*dynamics.stream(teacher, 7, 0.1, rng, batch_rows=3)]
+    batches += dynamics.stream(teacher, 4, 0.1, rng)
+    assert [z.shape for _, z in batches] == [(2, 3, rows) for rows in (3, 3, 1, 4)]
+    x, z = (np.concat([arrays.get(batch[i]) for batch in batches], axis=2) for i in (0, 1))
+    assert np.array_equal(x, whole[0])
+    assert_close(z, whole[1], 1e-6)
+    assert x.dtype == z.dtype == np.float32
+
+
+def test_a_stream_is_lazy_and_its_batches_are_bounded():
+    teacher = ngd.Perceptron(np.ones((400, 7, 1)))
+    assert next(dynamics.stream(teacher, 10**12))[0].nbytes <= 2**23
+    assert list(dynamics.stream(teacher, 0)) == []
+
+
+@pytest.mark.parametrize(
+    ("activation", "parts", "p", "frozen"),
+    [
+        ("tanh", "W", None, ()),
+        ("bipolar", "Wab", None, ()),
+        ("logistic", "Wabc", 2, ()),
+        ("erf", "Wabc", 1, ("W",)),
+        ("softplus", "Wac", 2, ("a",)),
+        ("gelu", "Wabc", None, ("b", "c")),
+        ("relu", "Wabc", None, ()),
+        ("leaky", "Wab", None, ()),
+    ],
+)
+def test_loss_and_gradient_match_integration(activation, parts, p, frozen):
+    ours, theirs = draw(2, 3, parts, p), draw(2, 2, "Wabc", p, seed=1)
+    rule = teaching.kinked_grid(ours, theirs) if activation in ("relu", "leaky") else PLANE
+    phi = CUSTOM.get(activation, activation)
+    loss, gradient = teaching.population(ours, theirs, rule, phi, frozen)
+    student, teacher = (
+        ngd.Perceptron(**net, activation=phi if phi is activation else ngd.Activation(*phi), **more)
+        for net, more in ((ours, {"frozen": frozen}), (theirs, {}))
+    )
+    assert_close(population_loss(student, teacher), loss)
+    assert_close(mean_field(student, teacher), gradient)
+
+
+@pytest.mark.parametrize("units", [(1, 1), (2, 2)])
+def test_loss_and_gradient_with_three_inputs(units):
+    ours, theirs = (draw(3, m, seed=seed) for seed, m in enumerate(units))
+    loss, gradient = teaching.population(ours, theirs, teaching.grid(3, 0.35), "erf")
+    student, teacher = (ngd.Perceptron(**net, activation="erf") for net in (ours, theirs))
+    assert_close(population_loss(student, teacher), loss, 1e-9)
+    assert_close(mean_field(student, teacher), gradient, 1e-9)
+
+
+def test_zero_equal_and_opposite_units():
+    theirs = draw(2, 2)
+    w, b = theirs["W"][:, 0], theirs["b"][0]
+    ours = {"W": np.transpose([0 * w, w, w, -w]), "a": [1, 2, 0, 0.5], "b": [0.3, b, b, -b]}
+    loss, gradient = teaching.population(ours, theirs, PLANE)
+    student, teacher = ngd.Perceptron(**ours), ngd.Perceptron(**theirs)
+    assert_close(population_loss(student, teacher), loss)
+    assert_close(mean_field(student, teacher), gradient)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_a_student_equal_to_its_teacher_is_at_the_floor(activation):
+    net = ngd.Perceptron(**draw(9, 3, "Wabc", batch=(20,)), activation=activation)
+    loss = population_loss(net, net)
+    assert 0 <= loss.min() <= loss.max() < 1e-13
+    assert np.abs(mean_field(net, net)).max() < 1e-13
+    assert parameter_error(net, net).max() == 0
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_batches_noise_and_damping(arrays, shared):
+    ours = draw(2, 2, "Wabc", p=2, batch=(2,))
+    theirs = draw(2, 1, "Wab", p=2, batch=() if shared else (2,), seed=1)
+    student, teacher, noise_std = build(arrays, ours), build(arrays, theirs), [0.5, 2.0]
+    last = member(ours, 1), theirs if shared else member(theirs, 1)
+    gradient = teaching.population(*last, PLANE, noise_std=noise_std)[1]
+    G = definition.fisher(**last[0], noise_std=noise_std)
+    step = mean_field(student, teacher, natural=True, damping=[1.0, 0.1], noise_std=noise_std)
+    assert_close(arrays.get(step)[1], np.linalg.solve(G + 0.1 * np.eye(len(G)), gradient))
+    loss = arrays.get(population_loss(student, teacher))
+    assert_close(loss[1], teaching.population(*last, PLANE)[0])
+
+
+def test_mean_fields_of_the_committee_in_angles(arrays):
+    students, teacher = Angles(arrays.put([[0.1, 0.2], [0.5, 2], [-1, 1]])), arrays.put(TEACHER)
+    v1 = [
+        [-0.21494166, -0.2794185485],
+        [0.2171753998, -0.1777194259],
+        [0.1155449834, -0.3794896926],
+    ]
+    v2 = [
+        [4.5145109261, -5.0506555653],
+        [0.481977799, -0.3999565797],
+        [0.0637817217, -0.8024499522],
+    ]
+    assert np.abs(arrays.get(mean_field(students, Angles(teacher))) - v1).max() < 1e-7
+    natural = mean_field(students, Angles(teacher).net, natural=True, noise_std=0.3)
+    assert np.abs(arrays.get(natural) - v2).max() < 1e-5
+
+
+def test_equal_angles_need_damping():
+    student, teacher = Angles([1.0, 1.0]), Angles(TEACHER)
+    with pytest.raises(ngd.SingularFisherError, match="Pass damping="):
+        mean_field(student, teacher, natural=True)
+    expected = np.linalg.solve(student.fisher() + 0.1 * np.eye(2), mean_field(student, teacher))
+    assert_close(mean_field(student, teacher, natural=True, damping=0.1), expected)
+
+
+@pytest.mark.parametrize("function", [population_loss, mean_field, parameter_error])
+def test_dtypes_and_empty_batches(arrays, function):
+    student, teacher = (
+        build(arrays, {"W": draw(3, 2, seed=seed)["W"].astype(np.float32)}) for seed in (0, 1)
+    )
+    single = arrays.get(function(student, teacher))
+    double = function(*(ngd.Perceptron(arrays.get(n.W).astype(float)) for n in (student, teacher)))
+    assert single.dtype == np.float32
+    assert_close(single, double, 1e-7)
+    empty = function(build(arrays, {"W": np.ones((0, 3, 2))}), teacher)
+    assert arrays.get(empty).shape == (0, *single.shape)
+
+
+@pytest.mark.parametrize(("natural", "time"), [(False, 118.6), (True, 5.90)])
+def test_time_for_two_units_to_part_and_reach_the_teacher(natural, time):
+    student = ngd.Perceptron([[0.4, 0.2], [0.2, 0.4]], [0.5, 0.5], activation="erf")
+    teacher = ngd.Perceptron(np.eye(2), [1, 1], activation="erf")
+    result = flow(student, teacher, [0, 1, 1000], natural=natural, stop_loss=1e-6, tol=1e-5)
+    assert result.stopped
+    np.testing.assert_allclose(result.times, [0, 1, time], rtol=0.02)
+    assert result.loss[-1] == pytest.approx(1e-6)
+    assert np.array_equal(result.parameters[0], student.parameters)
+
+
+@pytest.mark.parametrize(
+    ("options", "rate"), [({}, 0.5), ({"natural": True, "damping": 1.5}, 0.25)]
+)
+def test_a_linear_flow_decays_exponentially(options, rate):
+    """For one relu weight of the teacher's sign, the loss is (w − w*)²/4 and G is ½."""
+    student, teacher = (ngd.Perceptron([[w]], activation="relu") for w in (3.0, 1.0))
+    result = flow(student, teacher, [0.5, 2], **options)
+    gap = 2 * np.exp(-rate * np.array([0.5, 2]))
+    assert not result.stopped
+    assert_close(result.parameters, 1 + gap[:, None], 1e-7)
+    assert_close(result.loss, gap**2 / 4, 1e-7)
+
+
+def test_a_flow_may_end_before_the_first_time():
+    student, teacher = Angles(np.float32([0.5, 2])), Angles(np.float32(TEACHER))
+    assert flow(student, teacher, [5], stop_loss=1.0).times.tolist() == [0]
+    assert not flow(student, teacher, [0]).stopped
+    result = flow(student, teacher, [5], stop_loss=0.08, tol=1e-4)
+    assert result.loss == pytest.approx([0.08])
+    assert 0 < result.times[0] < 5
+    assert result.parameters.dtype == result.loss.dtype == np.float32
+
+
+def follow(field, size=1, max_steps=2000):
+    return integrate(field, np.sum, np.ones(size), [0, 2], None, 1e-8, max_steps)
+
+
+def test_a_flow_that_fails_says_when():
+    def wall(theta):
+        if theta[0] < 0.5:
+            raise ngd.SingularFisherError("A cause.")
+        return theta
+
+    with pytest.raises(ngd.SingularFisherError, match=r"after t = 0\.6.* A cause"):
+        follow(wall)
+    with pytest.raises(ngd.ConvergenceError, match=r"past t = (1|0\.9999\d*):"):
+        follow(lambda theta: -(theta**2))
+    with pytest.raises(ngd.ConvergenceError, match="not finite"):
+        follow(lambda theta: np.where(theta < 0.5, np.nan, theta))
+    with pytest.raises(ngd.ConvergenceError, match="max_steps=3"):
+        follow(np.sin, max_steps=3)
+    with pytest.raises(ngd.SingularFisherError):
+        flow(Angles([1, 1]), Angles(TEACHER), [1], natural=True)
+
+
+def test_a_flow_rests_at_an_end_with_zeros_despite_rounding():
+    A, end = np.diag([1.0, 0.5, 0.1, 0.01]) + 0.1, np.array([1.0, 0, 0, 1])
+
+    def field(theta):
+        return A @ (theta - end) + 1e-15 * np.sin(1e18 * theta)
+
+    result = integrate(field, np.sum, np.ones(4), [1e8], None, 1e-8, 2000)
+    assert_close(result.parameters[0], end)
+
+
+@pytest.mark.parametrize("size", [1, 600])
+def test_a_flow_warns_once(size):
+    def field(theta):
+        warn_ill_conditioned(f"At {theta[0]}.")
+        return theta
+
+    with pytest.warns(ngd.IllConditionedWarning) as caught:
+        result = follow(field, size)
+    assert len(caught) == 1
+    assert_close(result.parameters[-1], np.full(size, np.exp(-2)), 1e-7)
+
+
+SHIFTED = (lambda u: np.tanh(u) - 3, lambda u: np.cosh(u) ** -2, [])
+BUMP = (lambda u: np.exp(-u * u), lambda u: -2 * u * np.exp(-u * u), [])
+
+
+@pytest.mark.parametrize(
+    ("phi", "parts", "frozen"),
+    [
+        ("tanh", "Wabc", ()),
+        ("tanh", "Wb", ()),
+        ("erf", "Wab", ("a",)),
+        ("bipolar", "Wab", ("b",)),
+        ("logistic", "Wabc", ()),
+        ("logistic", "Wab", ()),
+        ("logistic", "Wabc", ("a",)),
+        ("logistic", "Wab", ("a",)),
+        ("relu", "Wb", ()),
+        ("gelu", "Wab", ()),
+        (SHIFTED, "Wabc", ()),
+        (BUMP, "Wb", ()),
+    ],
+)
+def test_distance_is_the_least_over_the_symmetries(phi, parts, frozen):
+    ours, theirs = draw(2, 3, parts, batch=(3,)), draw(2, 3, parts, seed=1)
+    for name in frozen:
+        theirs[name], ours[name] = np.array([1.0, -1, 2]), np.tile([2.0, 1, -1], (3, 1))
+    activation = phi if isinstance(phi, str) else ngd.Activation(*phi)
+    nets = (ngd.Perceptron(**net, activation=activation, frozen=frozen) for net in (ours, theirs))
+    expected = [teaching.distance(member(ours, i), theirs, phi, frozen) for i in range(3)]
+    assert_close(parameter_error(*nets), expected)
+
+
+@pytest.mark.parametrize("activation", ["relu", ngd.Activation(*CUSTOM["leaky"])])
+def test_distance_is_the_least_over_the_scales(activation):
+    ours, theirs = (draw(2, 3, p=2, batch=(4,), seed=seed) for seed in (0, 1))
+    expected = [teaching.scaled_distance(member(ours, i), member(theirs, i)) for i in range(4)]
+    nets = (ngd.Perceptron(**net, activation=activation) for net in (ours, theirs))
+    assert_close(parameter_error(*nets), expected)
+
+
+@pytest.mark.parametrize("frozen", [(), ("W",), ("a",), ("b",)])
+@pytest.mark.parametrize("activation", ["relu", "logistic"])
+def test_an_equivalent_network_is_at_distance_zero(arrays, activation, frozen):
+    parts, rng = draw(3, 12, "Wabc", p=2), np.random.default_rng(0)
+    W, a, b, c = parts.values()
+    t = np.exp(3 * rng.normal(size=12)) if activation == "relu" else rng.choice([-1, 1], 12)
+    moved = {
+        "W": (W * t)[:, ::-1],
+        "a": (a.T / t).T[::-1],
+        "b": (b * t)[::-1],
+        "c": c + (t < 0) @ a,
+    }
+    student, teacher = (
+        build(arrays, net, activation=activation, frozen=frozen) for net in (moved, parts)
+    )
+    assert_close(arrays.get(student(np.eye(3).tolist())), arrays.get(teacher(np.eye(3).tolist())))
+    assert arrays.get(parameter_error(student, teacher)) < 1e-12
+
+
+def test_a_frozen_a_sets_the_scale_of_a_relu_unit():
+    student = ngd.Perceptron([[2.5, 1.0]], [2.0, 1.0], activation="relu", frozen="a")
+    teacher = ngd.Perceptron([[4.0, 0.5]], [1.0, 2.0], activation="relu")
+    assert parameter_error(student, teacher) == pytest.approx(0.5)
+
+
+def test_a_silent_relu_unit_may_have_any_scale():
+    student = ngd.Perceptron([[3.0, -1.0]], [0.5, 0.0], activation="relu")
+    teacher = ngd.Perceptron([[1.0, 0.0]], [0.0, 7.0], activation="relu")
+    assert parameter_error(student, teacher) == pytest.approx(np.hypot(0.5, 1.0))
+
+
+def test_angles_are_wrapped_and_permuted(arrays):
+    turn = 2 * np.pi
+    students = Angles(arrays.put([[1.3 - turn, 3 * turn - 0.4], [np.pi, 1.0]]))
+    errors = arrays.get(parameter_error(students, Angles(arrays.put([0.0, 1.0]))))
+    assert_close(errors, [0.5, np.hypot(np.pi - 1, 1)])
+    even = ngd.Activation(*BUMP)
+    assert parameter_error(*(Angles([x], activation=even) for x in (np.pi, 0))) == 0
+
+
+NET = ngd.Perceptron(np.eye(2))
+BATCH = ngd.Perceptron(np.ones((3, 2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda: dynamics.draw(np.eye(2), 1), TypeError, "teacher must be a Perceptron"),
+        (lambda: dynamics.draw(NET, -1), ValueError, "rows must be at least 0"),
+        (lambda: dynamics.stream(NET, 1, [-1.0]), ValueError, "noise_std must be"),
+        (lambda: dynamics.stream(NET, 1, batch_rows=0), ValueError, "batch_rows"),
+        (lambda: population_loss(NET, BATCH), ValueError, "never broadcast"),
+        (lambda: population_loss(NET, ngd.Perceptron([[1]])), ValueError, "2 inputs"),
+        (lambda: population_loss(NET, Angles([0], activation="erf")), ValueError, "activation"),
+        (lambda: mean_field(NET, NET, damping=0.1), ValueError, "natural=True"),
+        (lambda: mean_field(NET, NET, natural="no"), TypeError, "natural must be"),
+        (lambda: flow(BATCH, NET, [1]), ValueError, "one student"),
+        (lambda: flow(NET, NET, 1), ValueError, "times must have shape"),
+        (lambda: flow(NET, NET, [2, 1]), ValueError, "times must increase"),
+        (lambda: flow(NET, NET, [1], tol=1e-16), ValueError, "tol must be"),
+        (lambda: flow(NET, NET, [1], natural=True, damping=-1), ValueError, "^damping must"),
+        (lambda: parameter_error(NET, Angles([0])), ValueError, "2 units"),
+        (lambda: parameter_error(Angles([0, 1]), NET), TypeError, "student.net"),
+        (lambda: parameter_error(NET, ngd.Perceptron(NET.W, [1, 2])), ValueError, "No symmetry"),
+    ],
+)
+def test_bad_arguments(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
+
+
+def test_other_libraries_are_refused_where_they_cannot_work():
+    foreign = ngd.Perceptron(strict.eye(2))
+    with pytest.raises(TypeError, match="flow needs NumPy"):
+        flow(foreign, foreign, [1])
+    with pytest.raises(TypeError, match="Move one"):
+        population_loss(NET, foreign)
+    with pytest.raises(TypeError, match="Compute W first"):
+        population_loss(NET, ngd.Perceptron(dask.array.eye(2)))

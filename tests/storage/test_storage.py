@@ -1,0 +1,394 @@
+"""Files: round trips, resuming from them, failed saves, bad files, and those of version 1."""
+
+import collections
+import dataclasses
+import functools
+import json
+import os
+import stat
+from pathlib import Path
+
+import dask.array as da
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ngd_xp as ngd
+from ngd_xp import optim
+from ngd_xp._storage._optimizers import STATES
+from tests.problems import CUSTOM, MODELS, assert_close, build, draw
+
+DATA = Path(__file__).parents[1] / "data"
+OPTIMIZERS = {
+    "damped": optim.DampedNaturalGradient(),
+    "descent": optim.GradientDescent(optim.inverse_time(2, offset=20)),
+    "natural": optim.NaturalGradient(optim.inverse_time(offset=20), damping=0.5, refresh=7),
+    "adaptive": optim.AdaptiveNaturalGradient(0.02, damping=0.01),
+}
+each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+X = 1.5 * np.sin(np.arange(1.0, 37).reshape(12, 3) ** 2) + 0.25
+Z = 3 * np.tanh(X[:, 0] - X[:, 1] / 2) + np.cos(3 * X[:, 2])
+
+
+def fit(name, net, x=X, z=Z, **options):
+    size = None if name == "damped" else 1
+    return ngd.train(net, x, z, **{"optimizer": OPTIMIZERS[name], "batch_size": size} | options)
+
+
+def start(dtype=np.float64, **options):
+    return ngd.Perceptron(**{k: v.astype(dtype) for k, v in draw(3, 2, **options).items()})
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "saved"
+
+
+@pytest.fixture
+def again(path):
+    def through_a_file(obj, **options):
+        ngd.save(path, obj)
+        return ngd.load(path, **options)
+
+    return through_a_file
+
+
+def rewrite(source, target, change):
+    with np.load(source, allow_pickle=False) as file:
+        members = dict(file)
+    text = members["manifest"]
+    manifest = json.loads(text.item())
+    change(members, manifest["object"])
+    if members.get("manifest") is text:
+        members["manifest"] = json.dumps(manifest)
+    with open(target, "wb") as file:
+        np.savez(file, **members)
+
+
+@pytest.mark.parametrize("model", ["committee", "frozen b", "frozen W", "batch"])
+def test_a_network_comes_back_on_any_library(arrays, again, model):
+    parts, options, _ = MODELS[model]
+    parts = {name: part.astype(np.float32) for name, part in parts.items()}
+    net = build(arrays, parts, **options)
+    host, moved = again(net), again(ngd.Perceptron(**parts, **options), like=arrays.put(0.0))
+    assert repr(moved) == repr(net)
+    assert repr(host) == repr(ngd.Perceptron(**parts, **options))
+    assert all(getattr(host, name) is None for name in "abc" if name not in parts)
+    for name, part in parts.items():
+        assert_array_equal(getattr(host, name), part, strict=True)
+        assert_array_equal(arrays.get(getattr(moved, name)), part, strict=True)
+
+
+def test_lazy_weights_and_empty_batches(again):
+    W = draw(6, 2)["W"]
+    assert_array_equal(again(ngd.Perceptron(da.from_array(W, chunks=(4, 2)))).W, W)
+    assert again(fit("adaptive", start(batch=(0,)), epochs=1)).loss.shape == (1, 0)
+
+
+@each_optimizer
+@pytest.mark.parametrize(("dtype", "batch"), [(np.float64, ()), (np.float32, (2, 1))])
+@pytest.mark.parametrize("first", [0, 3])
+def test_a_loaded_run_goes_on_bit_for_bit(again, name, dtype, batch, first):
+    run = functools.partial(fit, name, x=X.astype(dtype), z=Z.astype(dtype))
+    net = start(dtype, batch=batch)
+    whole, saved = run(net, epochs=5, rng=1), run(net, epochs=first, rng=1)
+    loaded = again(again(saved))
+    for field in ("loss", "converged", "reason", "rank"):
+        assert type(getattr(loaded, field)) is type(getattr(saved, field))
+        assert_array_equal(getattr(loaded, field), getattr(saved, field), strict=True)
+    rest = run(loaded.net, epochs=5 - first, state=loaded.state)
+    assert_array_equal(rest.net.parameters, whole.net.parameters, strict=True)
+    assert_array_equal(rest.loss, whole.loss[first:], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("parts", "rows", "options"),
+    [
+        ("W", 12, {}),
+        ("Wabc", 2, {}),
+        ("Wabc", 12, {"matrix": "auto", "weight_decay": "evidence"}),
+    ],
+)
+def test_the_default_optimizer_stops_where_it_would_have(again, parts, rows, options):
+    optimizer = optim.DampedNaturalGradient(**options)
+    run = functools.partial(ngd.train, x=X[:rows], z=Z[:rows], optimizer=optimizer, tol=0.2)
+    whole = run(start(parts=parts))
+    loaded = again(run(start(parts=parts), epochs=len(whole.loss) - 4))
+    rest = run(loaded.net, state=loaded.state)
+    assert rest.converged
+    assert_array_equal(rest.loss, whole.loss[-4:])
+    assert_array_equal(rest.net.parameters, whole.net.parameters)
+
+
+@pytest.mark.parametrize("name", ["descent", "natural", "adaptive"])
+@pytest.mark.parametrize("bits", ["MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"])
+def test_a_shuffled_stream_goes_on_with_any_bit_generator(again, name, bits):
+    def run(net, stream, **options):
+        rng = np.random.Generator(getattr(np.random, bits)(5))
+        return fit(name, net, stream, None, shuffle=True, rng=rng, **options)
+
+    stream = [(X[:6].astype(np.float32), Z[:6].astype(np.float32)), (X[6:], Z[6:])]
+    loaded = again(run(start(np.float32), stream[:1]))
+    rest = run(loaded.net, stream[1:], state=loaded.state)
+    assert_array_equal(rest.net.parameters, run(start(np.float32), stream).net.parameters)
+
+
+@pytest.mark.parametrize("name", ["descent", "natural", "adaptive"])
+def test_a_run_moves_between_libraries(arrays, again, name):
+    run = functools.partial(fit, name, batch_size=6, epochs=1, rng=0)
+    whole, there = run(start(), epochs=3), {"x": arrays.put(X), "z": arrays.put(Z)}
+    moved = again(run(start()), like=there["x"])
+    back = again(run(moved.net, **there, state=moved.state))
+    assert_close(run(back.net, state=back.state).net.parameters, whole.net.parameters)
+    if arrays.name != "numpy":
+        with pytest.raises(ValueError, match=r"ngd.load\(path, like=x\)"):
+            run(back.net, state=moved.state)
+
+
+@pytest.mark.parametrize("elsewhere", ["rounding", "axes"])
+def test_the_default_optimizer_keeps_its_state_on_another_machine(again, elsewhere):
+    loaded, whole = again(fit("damped", start(), epochs=3)), fit("damped", start(), epochs=6)
+    state, (origin, white) = loaded.state, loaded.state.whitened
+    if elsewhere == "rounding":
+        state = dataclasses.replace(state, recent=tuple(np.nextafter(state.recent, 9)))
+    else:  # another eigensolver may choose the other signs
+        mirrored = ngd.Perceptron(-white.W, white.a, white.b)
+        state = dataclasses.replace(state, whitened=(origin, mirrored))
+    rest = fit("damped", loaded.net, epochs=3, state=state)
+    assert rest.state.made == 6
+    assert_close(rest.net.parameters, whole.net.parameters)
+
+
+def test_only_a_loaded_state_allows_for_rounding(again):
+    result = fit("descent", start(), epochs=1, rng=0)
+    loaded, backend, last = again(result).state, result.net.backend, result.loss[-1:]
+    assert result.state.same_loss(backend, last)
+    assert not result.state.same_loss(backend, np.nextafter(last, 9))
+    assert loaded.same_loss(backend, np.nextafter(last, 9))
+    assert not loaded.same_loss(backend, last * (1 + 1e-9))
+
+
+def test_angles_go_on(again):
+    run = functools.partial(fit, "natural", x=X[:, :2], z=Z / 3, batch_size=6, rng=0)
+    net = ngd.dynamics.Angles([0.3, 2.0], activation="erf")
+    loaded = again(run(net, epochs=1))
+    rest = run(loaded.net, epochs=1, state=loaded.state)
+    assert type(rest.net) is ngd.dynamics.Angles
+    assert_array_equal(rest.net.parameters, run(net, epochs=2).net.parameters)
+
+
+def test_an_activation_of_ones_own_is_asked_for_and_checked(path, again):
+    leaky = ngd.Activation(*CUSTOM["leaky"])
+    net = ngd.Perceptron(**draw(3, 2), activation=leaky)
+    assert_array_equal(again(net, activation=ngd.Activation(*CUSTOM["leaky"]))(X), net(X))
+    with pytest.raises(ValueError, match=r"your own.*activation=\.\.\."):
+        ngd.load(path)
+    for other in ("relu", ngd.Activation(*CUSTOM["elu"])):
+        with pytest.raises(ValueError, match="not the function that was saved"):
+            ngd.load(path, activation=other)
+    with pytest.raises(ValueError, match="built-in 'tanh'"):
+        again(start(), activation=leaky)
+
+
+def holding(state, **options):
+    class GradientDescent:  # a user's class may have the name of a built-in one
+        def init(self, net):
+            return state
+
+        def update(self, net, state, objective):
+            return net, state
+
+    return ngd.train(start(), X, Z, optimizer=GradientDescent(), epochs=1, **options)
+
+
+def test_a_plain_state_of_ones_own_keeps_its_types(again):
+    numbers = [None, True, 2**80, -0.0, float("inf"), 0.1, 1j, "é", np.float32(2), np.True_]
+    state = {"numbers": numbers, (1, 2): (np.arange(3, dtype=np.int8), np.array(1.5), {}, [])}
+    loaded = again(holding(state))
+    assert repr(loaded.state.optimizer) == repr(state)
+    with pytest.raises(ValueError, match="from your own GradientDescent"):
+        fit("descent", loaded.net, state=loaded.state)
+
+
+def test_the_format_has_every_lasting_field_of_the_built_in_states():
+    for kind, keys in STATES.values():
+        state = kind(*kind._fields)
+        kept = state.__reduce__()[1] if "__reduce__" in vars(kind) else state
+        assert set(kept) == set(keys.values())
+
+
+class Bits(np.random.PCG64):
+    pass
+
+
+class Special(ngd.Perceptron):
+    pass
+
+
+def general():
+    return ngd.dynamics.Reparametrized(lambda t: ngd.Perceptron(t[:, None]), lambda t: [[1]], [1.0])
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: X, TypeError, "obj must be a Perceptron"),
+        (general, TypeError, "Reparametrized.*its .net"),
+        (lambda: Special([[1.0]]), TypeError, "class Special"),
+        (lambda: holding([1, {2}]), TypeError, r"state.optimizer.1 is of class set"),
+        (lambda: holding(collections.namedtuple("Pair", "a")(1)), TypeError, "class Pair"),
+        (lambda: holding(np.array([None])), TypeError, "dtype object"),
+        (lambda: holding(np.ma.array([1.0])), TypeError, "MaskedArray"),
+        (lambda: holding(0, rng=np.random.Generator(Bits(0))), TypeError, "runs on Bits"),
+        (lambda: dataclasses.replace(holding(0), state=3), TypeError, "obj.state"),
+        (lambda: dataclasses.replace(holding(0), net=start(parts="W")), ValueError, "10 param"),
+    ],
+)
+def test_what_cannot_be_saved_writes_nothing(path, make, error, message):
+    obj = make()
+    with pytest.raises(error, match=message):
+        ngd.save(path, obj)
+    assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize("step", ["fsync", "replace"])
+@pytest.mark.parametrize("fault", [OSError(28, "No space left"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_old_file_and_no_other(path, monkeypatch, step, fault):
+    def fail(*args):
+        raise fault
+
+    path.write_bytes(b"old")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, step, fail)
+        with pytest.raises(type(fault)):
+            ngd.save(path, start())
+    assert path.read_bytes() == b"old"
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_paths_and_permissions(path):
+    usual, link = path.with_name("usual"), path.with_name("link")
+    usual.touch()
+    ngd.save(str(path), start())
+    assert path.stat().st_mode == usual.stat().st_mode
+    path.chmod(0o640)
+    link.symlink_to(path)
+    ngd.save(link, start(seed=1))
+    assert link.is_symlink()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+    assert_array_equal(ngd.load(path).W, start(seed=1).W)
+    with pytest.raises(FileNotFoundError, match=r"absent.net"):
+        ngd.save(path.parent / "absent" / "net", start())
+    for folder in (path.parent, f"{path}2/"):
+        with pytest.raises(IsADirectoryError):
+            ngd.save(folder, start())
+    with pytest.raises(TypeError, match="path is the first argument"):
+        ngd.save(start(), path)
+    with pytest.raises(TypeError, match="like must be an array"):
+        ngd.load(path, like="cupy")
+    assert sorted(each.name for each in path.parent.iterdir()) == ["link", "saved", "usual"]
+
+
+def test_damage_is_refused_or_harmless(path):
+    source = DATA / "v1-network.npz"
+    whole, net, complaints = source.read_bytes(), ngd.load(source), []
+    for length in range(0, len(whole), 211):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match=r"truncated or corrupt.*Restore"):
+            ngd.load(path)
+    for at in range(0, len(whole), 29):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        try:
+            assert_array_equal(ngd.load(path)(X), net(X))
+        except ValueError as error:
+            complaints.append(str(error))
+    assert complaints
+    assert all(str(path) in complaint for complaint in complaints)
+
+
+@pytest.mark.parametrize("write", [np.save, np.savez, np.savetxt])
+def test_a_foreign_file(path, write):
+    with open(path, "wb") as file:
+        write(file, X)
+    with pytest.raises(ValueError, match=r"not written by ngd.save"):
+        ngd.load(path)
+
+
+def member(name, value):
+    return lambda members, _: members.update({name: value})
+
+
+def entry(*keys, **values):
+    return lambda _, record: functools.reduce(dict.get, keys, record).update(values)
+
+
+def mersenne(position):
+    state = {"key": [1] * 624, "pos": position}
+    return entry("state", rng={"bit_generator": "MT19937", "state": state})
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("network", member("ngd_xp_format", 2), "version 2.*Upgrade"),
+        ("network", member("ngd_xp_format", "1"), "not a positive integer"),
+        ("network", member("manifest", "{"), "not JSON"),
+        ("network", member("net.b", np.array([None, None])), "corrupt"),
+        ("network", member("net.b", np.zeros(3)), "inconsistent: b must have shape"),
+        ("network", member("net.b", np.full(2, np.nan)), "inconsistent: b contains NaN"),
+        ("network", member("net.b", np.zeros(2, np.float32)), "all float32 or all float64"),
+        ("network", lambda members, _: members.pop("net.b"), "'net.b' is missing"),
+        ("network", entry(b=None), r"does not name the arrays \['net.b'\]"),
+        ("network", entry(frozen=["d"]), "frozen part"),
+        ("network", entry(more=1), "exactly the keys"),
+        ("descent", member("loss", np.zeros((3, 2))), "loss must be float64 of shape"),
+        ("descent", member("converged", 1.0), "converged must be bool"),
+        ("descent", entry("state", updates=7), "the run's 7 updates"),
+        ("descent", entry("state", updates=-1), "-1 as its updates"),
+        ("descent", entry("state", recent_losses=[]), "no recent loss"),
+        ("descent", entry("state", optimizer="NaturalGradient"), "keys natural"),
+        ("descent", entry("state", "rng", bit_generator="seed"), "'seed' is unknown"),
+        ("descent", entry("state", "rng", state={}), "PCG64 is not valid"),
+        ("descent", mersenne(625), "MT19937 is not valid"),
+        ("natural", entry("state", "optimizer_state", "natural", anchor=None), "an array in"),
+        ("natural", entry("state", "optimizer_state", "natural", updates=1), "updates"),
+        ("adaptive", member("state.optimizer.inverse", np.eye(10)), r"\(1, 10, 10\)"),
+        ("adaptive", entry("state", "optimizer_state", "adaptive", cursor=10), "cursor"),
+        ("damped", member("state.optimizer.damping", [-1.0]), "negative"),
+        ("damped", member("state.white.b", np.zeros((1, 3))), "state.white.b must"),
+        ("damped", member("state.start.W", np.zeros((4, 2))), "starting network"),
+    ],
+)
+def test_an_inconsistent_or_newer_file(path, name, change, message):
+    rewrite(DATA / f"v1-{name}.npz", path, change)
+    with pytest.raises(ValueError, match=message):
+        ngd.load(path)
+
+
+# The files below were written once, in version 1, and are never written again.
+
+
+def test_a_network_of_version_1(path):
+    def swap(members, _):
+        members.update({k: v.astype(v.dtype.newbyteorder()) for k, v in members.items()})
+
+    rewrite(DATA / "v1-network.npz", path, swap)
+    for net in map(ngd.load, (DATA / "v1-network.npz", path)):
+        assert (net.activation, net.frozen) == ("softplus", ("c",))
+        hidden = np.logaddexp(0, X @ [[1, -2], [0.5, 0.25], [-1, 3]] + [0.5, -1.5])
+        assert_close(net(X), hidden @ [[1, 2], [3, -4]] + [0.125, 8])
+
+
+@each_optimizer
+def test_a_run_of_version_1(name):
+    loaded = ngd.load(DATA / f"v1-{name}.npz")
+    with np.load(DATA / "v1-expected.npz") as expected:
+        assert_array_equal(loaded.loss, expected[f"{name}.loss"][:3])
+        assert (loaded.reason, loaded.converged) == ("Reached the limit of 2 epochs.", False)
+        assert loaded.rank == (3 if name == "damped" else None)
+        assert (
+            loaded.state.generator().bit_generator.random_raw() == np.random.PCG64(7).random_raw()
+        )
+        rest = fit(name, loaded.net, epochs=3, shuffle=False, state=loaded.state)
+        assert_allclose(rest.loss, expected[f"{name}.loss"][2:], rtol=1e-9)
+        assert_close(rest.net.parameters, expected[f"{name}.parameters"], 1e-9)

@@ -1,0 +1,356 @@
+"""Minibatches, streams, resuming, and runs that are cut short."""
+
+import functools
+import itertools
+import pickle
+import weakref
+
+import dask.array as da
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ngd_xp as ngd
+from ngd_xp._train import _compiled
+from ngd_xp.optim import AdaptiveNaturalGradient, GradientDescent, NaturalGradient, inverse_time
+from tests.problems import assert_close, build, draw
+from tests.train.test_train import mean_loss, problem
+
+OPTIMIZERS = {
+    "descent": GradientDescent(inverse_time(2, offset=20)),
+    "natural": NaturalGradient(inverse_time(offset=20), damping=0.01, refresh=7),
+    "adaptive": AdaptiveNaturalGradient(0.02, damping=0.01),
+}
+each_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
+
+
+def pieces(x, z, rows):
+    return [(x[at : at + rows], z[at : at + rows]) for at in range(0, len(x), rows)]
+
+
+@each_optimizer
+def test_a_seed_repeats_and_a_resumed_run_is_an_unbroken_one(arrays, optimizer):
+    student, x, z = problem(draw(3, 2), rows=5)
+    fit = functools.partial(
+        ngd.train, x=arrays.put(x), z=arrays.put(z), optimizer=optimizer, batch_size=2
+    )
+    net = build(arrays, student)
+    whole, first = fit(net, epochs=3, rng=1), fit(net, epochs=1, rng=1)
+    for _ in range(2):  # using a state does not spend it
+        rest = fit(first.net, epochs=2, rng=1, state=first.state)
+        assert_array_equal(arrays.get(rest.net.parameters), arrays.get(whole.net.parameters))
+    assert_array_equal(arrays.get(rest.loss), arrays.get(whole.loss)[1:])
+    assert arrays.get(fit(net, epochs=1, rng=2).loss)[-1] != arrays.get(first.loss)[-1]
+
+
+@pytest.mark.parametrize("optimizer", [None, *OPTIMIZERS.values()])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_pickled_run_resumes_and_stops_where_the_unbroken_one_does(optimizer, dtype):
+    _, x, z = problem(draw(3, 1), rows=40)
+    net = ngd.Perceptron(*(part.astype(dtype) for part in draw(3, 1, batch=(2,), seed=1).values()))
+    data = {"x": (2 * x + 1).astype(dtype), "z": (3 * z).astype(dtype), "tol": 0.05, "rng": 0}
+    fit = functools.partial(ngd.train, **data, optimizer=optimizer, batch_size=optimizer and 1)
+    whole = fit(net)
+    first = pickle.loads(pickle.dumps(fit(net, epochs=len(whole.loss) - 4)))
+    rest = fit(first.net, state=first.state)
+    assert rest.converged.all()
+    assert rest.net.dtype == dtype
+    assert_array_equal(rest.net.parameters, whole.net.parameters)
+    assert_array_equal(rest.loss, whole.loss[-4:])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_table_large_enough_for_the_activation_kernel_resumes_too(seed):
+    student, x, z = problem(draw(3, 2), rows=3000, noise=1e-4, seed=seed)
+    net, fit = ngd.Perceptron(**student), functools.partial(ngd.train, x=x, z=z)
+    first = fit(net, epochs=12)
+    assert_array_equal(fit(first.net, epochs=2, state=first.state).net.W, fit(net, epochs=14).net.W)
+
+
+@pytest.mark.parametrize("optimizer", [None, GradientDescent(0.5)])
+def test_a_converged_run_goes_on_with_new_data(optimizer):
+    student, x, z = problem(draw(3, 1), rows=100)
+    fit = functools.partial(ngd.train, optimizer=optimizer, tol=1e-3)
+    first = fit(ngd.Perceptron(**student), x, z)
+    assert len(fit(first.net, x, z, state=first.state).loss) == 1
+    moved = fit(first.net, x, 1.2 * z, state=first.state)
+    assert_array_equal(moved.net.parameters, fit(first.net, x, 1.2 * z).net.parameters)
+
+
+@each_optimizer
+def test_the_cuts_of_a_stream_do_not_matter(optimizer, monkeypatch):
+    student, x, z = problem(draw(3, 2), rows=60)
+    fit = functools.partial(ngd.train, optimizer=optimizer, batch_size=1)
+    net = ngd.Perceptron(**student)
+    whole = fit(net, x, z, epochs=2, shuffle=False)
+    assert whole.loss[-1] == pytest.approx(mean_loss(whole.net, x, z))
+    stream = [(x[:0], z[:0]), *pieces(np.asfortranarray(x), z, 11)]
+    first = fit(net, iter(stream))
+    monkeypatch.setattr(_compiled, "_NETWORK_SECONDS", 0)  # nor do those between compiled calls
+    for result in (fit(net, stream, epochs=2), fit(first.net, stream, state=first.state)):
+        assert_array_equal(result.net.parameters, whole.net.parameters)
+    assert first.loss[0] == pytest.approx(mean_loss(net, x[:11], z[:11]))
+
+
+def test_an_epoch_uses_every_row_once():
+    class Recorder:
+        def init(self, net):
+            return ()
+
+        def update(self, net, state, objective):
+            return net, (*state, float(objective(net)[0]))
+
+    z = np.sqrt(2.0 * np.arange(9))
+    result = ngd.train(
+        ngd.Perceptron([[0.0]]),
+        np.ones((9, 1)),
+        z,
+        optimizer=Recorder(),
+        batch_size=1,
+        epochs=2,
+        rng=0,
+    )
+    first, second = np.round(result.state.optimizer).reshape(2, 9).tolist()
+    assert sorted(first) == sorted(second) == list(range(9))
+    assert first != second
+
+
+def test_a_stream_is_never_held():
+    alive = []
+
+    def stream():
+        for _ in range(12):
+            x = np.ones((1, 5, 3))
+            alive.append(weakref.ref(x))
+            assert sum(each() is not None for each in alive) <= 3
+            yield x, np.ones((1, 5))
+
+    net = ngd.Perceptron(**draw(3, 2, batch=(1,)))
+    result = ngd.train(net, stream(), optimizer=OPTIMIZERS["natural"], batch_size=1)
+    assert result.state.made == 60
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, ValueError])
+def test_a_run_that_is_cut_short_can_go_on(fault):
+    student, x, z = problem(draw(3, 2), rows=30)
+    net, stream = ngd.Perceptron(**student), pieces(x, z, 10)
+    fit = functools.partial(ngd.train, optimizer=OPTIMIZERS["adaptive"], batch_size=1)
+
+    def broken():
+        yield from stream[:2]
+        if fault is KeyboardInterrupt:
+            raise fault
+        yield x * np.nan, z
+
+    with pytest.raises(
+        fault, match="item 2 of the stream: x" if fault is ValueError else None
+    ) as caught:
+        fit(net, broken())
+    partial = caught.value.result
+    assert "2 of the stream's batches" in partial.reason
+    rest = fit(partial.net, stream[2:], state=partial.state)
+    assert_array_equal(rest.net.parameters, fit(net, stream).net.parameters)
+
+
+@each_optimizer
+def test_a_long_epoch_returns_to_python_where_ctrl_c_is_seen(optimizer, monkeypatch):
+    student, x, z = problem(draw(3, 2), rows=1_000_000)
+    asked = []
+
+    def interrupted(rule, seconds, lesson, *rest):
+        asked.append(len(lesson.rates))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_compiled.online_kernels(), "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ngd.train(ngd.Perceptron(**student), x, z, optimizer=optimizer, batch_size=1, shuffle=False)
+    assert 0 < asked[0] < len(x) / 2
+
+
+def test_an_interrupted_default_run_comes_back_on_the_raw_inputs():
+    student, x, z = problem(draw(3, 2))
+    calls = itertools.count()
+
+    def value(h):
+        if h.shape[-2:] == (len(x), 2) and next(calls) == 6:
+            raise KeyboardInterrupt
+        return np.tanh(h)
+
+    net = ngd.Perceptron(**student, activation=ngd.Activation(value, lambda h: np.cosh(h) ** -2))
+    with pytest.raises(KeyboardInterrupt) as caught:
+        ngd.train(net, 2 * x + 1, 5 * z)
+    partial = caught.value.result
+    assert partial.loss[-1] == pytest.approx(mean_loss(partial.net, 2 * x + 1, 5 * z))
+    assert partial.loss[-1] < partial.loss[0]
+
+
+@pytest.mark.parametrize("kind", [GradientDescent, NaturalGradient, AdaptiveNaturalGradient])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.filterwarnings("ignore::ngd_xp.IllConditionedWarning")
+def test_divergence_names_the_step_and_keeps_the_last_network(arrays, kind, dtype):
+    _, x, z = problem(draw(3, 2), rows=300)
+    starts = draw(3, 2, "Wabc", batch=(2,))
+    starts["a"][0] *= 1e-3
+    net = build(arrays, {name: part.astype(dtype) for name, part in starts.items()})
+    fit = functools.partial(ngd.train, net, optimizer=kind(1e6), batch_size=1)
+
+    def stream(rows):
+        return [(arrays.put(x[:rows].astype(dtype)), arrays.put(z[:rows].astype(dtype)))]
+
+    with pytest.raises(ngd.DivergenceError, match=r"diverged.* at step \d+.*batch index") as caught:
+        fit(stream(300))
+    error = caught.value
+    last = arrays.get(error.net.parameters)
+    assert np.isfinite(last).all()
+    made = [
+        fit(stream(rows)).net
+        for rows in (error.step - 1, error.step)[error.step == 1 :][:2]
+        if rows < error.step or kind is NaturalGradient
+    ]
+    assert any(np.array_equal(arrays.get(each.parameters), last) for each in made)
+
+
+def test_saturation_does_not_hide_infinite_weights():
+    net, x = ngd.Perceptron([[0.0]]), np.full((5, 1), 1e200)
+    with pytest.raises(ngd.DivergenceError, match="step 1: a parameter") as caught:
+        ngd.train(net, x, np.ones(5), optimizer=GradientDescent(1e200), batch_size=1)
+    assert_array_equal(caught.value.net.W, [[0]])
+
+
+def test_an_activation_of_ones_own_learns_like_the_built_in():
+    student, x, z = problem(draw(3, 2), rows=6)
+    own = ngd.Activation(np.tanh, lambda h: np.cosh(np.minimum(abs(h), 300)) ** -2)
+    fit = functools.partial(ngd.train, x=x, z=z, optimizer=OPTIMIZERS["natural"], batch_size=1)
+    ends = [
+        fit(ngd.Perceptron(**student, activation=f), epochs=1, rng=0).net for f in (own, "tanh")
+    ]
+    assert_close(ends[0].parameters, ends[1].parameters)
+
+
+def test_dask_rows_serve_a_full_batch_but_no_minibatch():
+    parts, x = draw(3, 2, "Wabc", p=3), np.random.default_rng(0).normal(size=(40, 3))
+    labels = x.argmax(axis=1)
+    fit = functools.partial(ngd.train, ngd.Perceptron(**parts), loss="softmax", epochs=2)
+    lazy = da.from_array(x, chunks=(15, 3)), da.from_array(labels, chunks=15)
+    for optimizer in (None, OPTIMIZERS["adaptive"]):
+        assert_allclose(
+            fit(*lazy, optimizer=optimizer).loss, fit(x, labels, optimizer=optimizer).loss
+        )
+    with pytest.raises(TypeError, match="as a stream"):
+        fit(*lazy, optimizer=OPTIMIZERS["descent"], batch_size=4)
+
+
+@each_optimizer
+def test_no_networks(optimizer):
+    _, x, z = problem(draw(3, 2), rows=3)
+    net = ngd.Perceptron(**draw(3, 2, batch=(0,)))
+    assert ngd.train(net, [(x, z)], optimizer=optimizer, batch_size=1).loss.shape == (1, 0)
+
+
+X, Z = np.ones((2, 1)), np.ones((2, 2))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"z": None}, TypeError, "Pass the targets as z"),
+        ({"x": [X, X], "z": None}, TypeError, "item 0 is a ndarray"),
+        ({"x": [(X, Z, [0, 0])], "z": None}, ValueError, "positive weight"),
+        ({"x": [], "z": None}, ValueError, "no examples"),
+        ({"x": iter([(X, Z)]), "z": None, "epochs": 2}, ValueError, "read again"),
+        ({"x": [(X, Z)], "z": None, "optimizer": None}, ValueError, "full batch; got a stream"),
+        ({"shuffle": "no"}, TypeError, "shuffle"),
+        ({"rng": -1}, ValueError, "rng"),
+        ({"state": 3}, TypeError, "earlier result"),
+        ({"loss": "logistic", "z": -Z}, ValueError, "from 0 to 1"),
+        ({"loss": "softmax"}, ValueError, "add up to 1"),
+        ({"loss": "softmax", "z": [1, 2]}, ValueError, "whole numbers from 0 to 1"),
+        ({"loss": "softmax", "z": [0.5, 1]}, ValueError, "whole numbers"),
+        ({"loss": "softmax", "z": [[0], [1]]}, ValueError, r"or \(2,\) for labels"),
+        ({"loss": "softmax", "net": ngd.Perceptron([[1.0]])}, ValueError, "one output a class"),
+    ],
+)
+def test_bad_input(options, error, message):
+    given = {"net": ngd.Perceptron([[1.0]], [[1.0, 1.0]]), "x": X, "z": Z}
+    with pytest.raises(error, match=message):
+        ngd.train(**given | {"optimizer": OPTIMIZERS["descent"]} | options)
+
+
+def test_a_state_of_another_run_is_refused():
+    net, descent = ngd.Perceptron([[1.0]]), OPTIMIZERS["descent"]
+    state = ngd.train(net, X, Z[0], optimizer=descent, epochs=1).state
+    for other, optimizer in ((net, NaturalGradient()), (ngd.Perceptron([[1.0, 2.0]]), descent)):
+        with pytest.raises(ValueError, match="state comes from GradientDescent on 1 param"):
+            ngd.train(other, X, Z[0], optimizer=optimizer, state=state)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_each_network_gets_its_own_order(arrays, shared):
+    """At rate 1, a lone output bias becomes the last target that it saw."""
+    start = {"W": np.zeros((6, 1, 1)), "c": np.zeros(6)}
+    z = np.arange(9.0) + (0 if shared else 10 * np.arange(6)[:, None])
+    data = arrays.put(np.ones((*z.shape, 1))), arrays.put(z)
+    net = build(arrays, start, frozen="W")
+    result = ngd.train(net, *data, optimizer=GradientDescent(1), batch_size=1, epochs=1, rng=0)
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(9), (6, 1)), axis=1)
+    assert_allclose(arrays.get(result.net.c), z[..., 0] + orders[:, -1])
+
+
+def test_a_ruined_run_on_a_stream_has_not_converged():
+    student, x, z = problem(draw(3, 1, "W"), rows=40)
+    result = ngd.train(
+        ngd.Perceptron(**student), pieces(x, z, 1), optimizer=GradientDescent(1e9), epochs=50
+    )
+    assert not result.converged
+    assert result.reason.startswith("Diverged")
+
+
+def test_a_resumed_stream_stops_where_the_unbroken_one_does():
+    _, x, z = problem(draw(3, 1, "W"), rows=40)
+    net = ngd.Perceptron(**draw(3, 1, "W", batch=(3,), seed=1))
+    fit = functools.partial(ngd.train, optimizer=GradientDescent(0.1), batch_size=1, tol=1e-2)
+    whole, part = (fit(net, pieces(x, z, 20), epochs=epochs) for epochs in (200, 1))
+    for _ in whole.loss:
+        part = fit(part.net, pieces(x, z, 20), state=part.state)
+    assert part.converged.all()
+    assert_array_equal(part.net.W, whole.net.W)
+    assert (fit(part.net, pieces(x, -z, 20), state=part.state).net.W != whole.net.W).all()
+
+
+def test_a_network_that_has_stopped_cannot_fail_the_rest():
+    """The first has no signal and stops at once. Left to run, its inverse would overflow."""
+    x = np.random.default_rng(0).normal(size=(2, 40, 2)) * [[[0]], [[1]]]
+    adaptive = AdaptiveNaturalGradient(1e-4, epsilon=0.2, damping=0)
+    net = ngd.Perceptron(np.full((2, 2, 1), 0.1))
+    result = ngd.train(
+        net, x, np.tanh(x[..., 0]), optimizer=adaptive, batch_size=1, epochs=100, rng=0
+    )
+    assert result.converged.tolist() == [True, False]
+
+
+def test_the_last_update_of_a_stream_is_checked_and_the_error_pickles_whole():
+    net, stream = ngd.Perceptron([[1.0]], c=0.0), [(X, Z[0])]
+    with pytest.raises(ngd.DivergenceError) as whole:
+        ngd.train(net, stream * 200, optimizer=GradientDescent(100))
+    with pytest.raises(ngd.DivergenceError) as cut:
+        ngd.train(net, stream * whole.value.step, optimizer=GradientDescent(100))
+    error = pickle.loads(pickle.dumps(cut.value))
+    assert_array_equal(error.net.parameters, whole.value.net.parameters)
+    assert error.result.reason.startswith("Stopped by DivergenceError")
+
+
+def test_descent_serves_as_a_part_of_ones_own_optimizer():
+    class Counting(GradientDescent):
+        def init(self, net):
+            return (step for step in range(9))
+
+        def update(self, net, state, objective):
+            return super().update(net, np.ones(2), lambda _: (None, np.ones(1)))[0], state
+
+    result = ngd.train(
+        ngd.Perceptron(np.ones((3, 1, 1))), X, Z[0], optimizer=Counting(0.25), epochs=2
+    )
+    result = pickle.loads(pickle.dumps(result))
+    assert_array_equal(result.net.parameters, np.full((3, 1), 0.5))
+    with pytest.raises(ValueError, match="could not be pickled"):
+        ngd.train(result.net, X, Z[0], optimizer=Counting(0.25), state=result.state)
