@@ -2,8 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 CUDA ?= cu13
 BIN := $(VENV)/bin
+UV := .venv-uv/bin/uv
 
-# docs/benchmarks.md explains these.
+# uv installs no bytecode, so without this every process would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+# docs/development.md explains these.
+TESTS ?=
+NEWEST_PYTHON ?= $(shell .ci/find-python 12)
+OLDEST_PYTHON ?= $(shell .ci/find-python 11 11)
 BENCH ?= .
 HEAD ?= HEAD
 BASE ?= $(HEAD)~1
@@ -13,16 +20,45 @@ COMMITS ?= 5
 PLOT ?= build/scaling.svg
 ASV_OPTIONS = --show-stderr --bench '$(BENCH)'
 
-.PHONY: demo test test-slow test-simulator test-gpu lint
+# Two processes with a BLAS thread each, as spinning threads would slow both.
+PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+.PHONY: demo develop test test-slow test-simulator test-gpu lint docs figures
+.PHONY: test-newest test-oldest test-scipy newest oldest
 .PHONY: asv-machine bench bench-compare dashboard bench-targets bench-side-by-side bench-gpu
 .PHONY: bench-estimators
 
 demo: $(VENV)/.base
 	$(BIN)/ngd-xp demo
 
-# Two processes with a BLAS thread each, as spinning threads would slow both.
-test: $(VENV)/.test $(VENV)/.ptx
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+develop: $(VENV)/.ptx $(VENV)/.test $(VENV)/.lint $(VENV)/.docs
+
+test: $(VENV)/.ptx $(VENV)/.test
+	$(PYTEST) $(TESTS)
+
+# Each set of versions keeps its own compiled kernels. Neither has numba-cuda, which holds NumPy
+# back, and which the tests insist on where CI is set.
+test-newest test-scipy newest: BIN := .venv-newest/bin
+test-oldest oldest: BIN := .venv-oldest/bin
+test-newest test-oldest test-scipy: export NUMBA_CACHE_DIR = $(abspath $(BIN)/../kernels)
+test-newest test-oldest test-scipy: export CI :=
+
+test-newest test-oldest: test-%: %
+	$(PYTEST) $(TESTS)
+
+# Naming the files spares the others' imports.
+test-scipy: newest
+	$(BIN)/python -m pytest -q -m scipy $$(grep -rl --include='test_*.py' 'mark\.scipy' tests)
+
+newest: | $(UV)
+	$(UV) venv --quiet --clear --python '$(NEWEST_PYTHON)' .venv-newest
+	$(INSTALL) --upgrade pip --editable '.[test]'
+
+oldest: | $(UV)
+	$(UV) venv --quiet --clear --python '$(OLDEST_PYTHON)' .venv-oldest
+	$(UV) pip compile --quiet --python $(BIN)/python --resolution lowest-direct --no-deps \
+		--extra sklearn --extra dask --extra reproduce pyproject.toml > .venv-oldest/bounds.txt
+	$(INSTALL) --constraints .venv-oldest/bounds.txt pip --editable '.[test]'
 
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m slow
@@ -44,6 +80,14 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Sphinx reports a broken link only in a page that it reads, so it reads them all.
+docs: $(VENV)/.docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --doctree-dir build/doctrees \
+		docs build/docs
+
+figures: $(VENV)/.reproduce
+	$(BIN)/python docs/figures/draw.py
 
 # asv runs only on a machine that it has a description of. One that exists is left as it is.
 asv-machine: $(VENV)/.bench
@@ -72,12 +116,19 @@ bench-estimators: $(VENV)/.bench
 bench-side-by-side: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.side_by_side --plot '$(PLOT)'
 
-$(VENV)/.base: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable .
+# uv installs many times faster than pip, and can resolve to the lower bounds.
+INSTALL = $(UV) pip install --quiet --python $(BIN)/python
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet uv
+
+$(VENV)/.base: pyproject.toml | $(UV)
+	$(PYTHON) -m venv --without-pip $(VENV)
+	$(INSTALL) pip --editable .
 	touch $@
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.%: $(VENV)/.base
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(INSTALL) --requirements pyproject.toml --extra $*
 	touch $@
