@@ -9,6 +9,7 @@ release = __version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
 highlight_language = "python"
+smartquotes = False  # quotes in a docstring are those of Python strings
 
 html_theme = "furo"
 html_title = f"{project} {release}"
