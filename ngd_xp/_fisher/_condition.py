@@ -9,10 +9,10 @@ from .._backend import Array, Backend, spec
 from .._checks import Pending
 from .._errors import SingularFisherError, warn_ill_conditioned
 from .._linalg import Factor
+from .._operators import DOUBTFUL, SINGULAR, judge
+from .._status import SOUND, Cause, Status
 from ._structure import Structure
 
-SINGULAR = 1e-13
-DOUBTFUL = 1e-10
 DOUBTFUL_FLOAT32 = 1e-6  # where the n-sized products are rounded to float32
 _FLOAT32_SCALE = 1e12  # its square, over SINGULAR, still fits
 
@@ -61,34 +61,20 @@ class Verdict:
         factored = [positive, self._outside.positive if self._outside else None]
         return all(self._pending.settle(sound, *(flag for flag in factored if flag is not None)))
 
-    def give(self, extremes: Range, positive: Array = None, *, warn: bool = True) -> None:
-        structure, backend, xp = self._structure, self._pending.backend, self._pending.backend.xp
-        rcond = self._reciprocal_condition(extremes, positive)
-        worst = float(backend.read(xp.min(rcond)))
-        singular = worst < SINGULAR
-        if worst >= self._doubtful or (not singular and (self._warned or not warn)):
-            return
+    def give(self, extremes: Range, positive: Array = None, *, warn: bool = True) -> Status:
+        backend = self._pending.backend
 
-        faulty = backend.cast(rcond < (SINGULAR if singular else self._doubtful))
-        index = int(backend.read(xp.argmax(faulty) if singular else xp.argmin(rcond)))
-        more = int(backend.read(xp.sum(faulty))) - 1
-        others = f" (and {more} more in the batch)" if more else ""
-        subject = f"The Fisher matrix{structure.core.layout.locate(index)}{others}"
-        causes = "; ".join(itertools.islice(_causes(structure, index), _MOST_CAUSES))
-        estimate, used = (float(backend.read(x[index])) for x in (rcond, self._damping))
-        remedy = f"Raise damping= from {used:g}" if used else "Pass damping= to solve or inverse"
-        if singular:
-            size = f"about {estimate:.0e}" if estimate else "at rounding level"
-            raise SingularFisherError(
-                f"{subject} is singular (reciprocal condition {size}): {causes}. "
-                f"{remedy}, or change the network."
-            )
-        warn_ill_conditioned(
-            f"{subject} is ill-conditioned (reciprocal condition about {estimate:.0e}), so results "
-            f"may have few correct digits: {causes}. "
-            f"{remedy}{', or use float64' if self._single else ''}."
-        )
-        self._warned = True
+        def why(index: int, singular: bool) -> Cause:
+            causes = "; ".join(itertools.islice(_causes(self._structure, index), _MOST_CAUSES))
+            other = ("change the network",) if singular else ("use float64",) * self._single
+            return Cause(causes, other, float(backend.read(self._damping[index])))
+
+        rcond = self._reciprocal_condition(extremes, positive)
+        status = judge(backend, rcond, why, doubtful=self._doubtful)
+        if not status.failed and (self._warned or not warn):
+            return SOUND
+        self._warned = status is not SOUND
+        return status
 
 
 def judge_loss(backend: Backend, losses: dict[str, Array]) -> None:

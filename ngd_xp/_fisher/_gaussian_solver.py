@@ -42,6 +42,7 @@ class GaussianSolver(Solver):
         self._damping, self._method = reduced.floor, method
         self._verdict = Verdict(white, reduced.damping, self.outside, pending)
         self._prepare(vectors)
+        self.status.report(self.layout, damping_to="solve or inverse")
         judge_loss(self.backend, reduced.losses)
 
     def _new_factor(self) -> Factor:

@@ -9,8 +9,9 @@ from .._backend import Array, Backend, sharded
 from .._checks import Pending, as_floats
 from .._linalg import Axes, Factor
 from .._network import Layout, Parts, Perceptron
+from .._operators import SINGULAR
 from .._tables import LARGEST
-from ._condition import SINGULAR, judge_loss
+from ._condition import judge_loss
 
 _ASYMMETRY_FLOAT64, _ASYMMETRY_FLOAT32 = 1e-10, 1e-5  # of a correlation, put down to rounding
 _RANGE_FLOAT64, _RANGE_FLOAT32 = 1e60, 1e24  # of a variance or a squared mean

@@ -4,7 +4,7 @@ import numpy as np
 
 from .._backend import Array, spec
 from .._linalg import ConjugateGradients, Factor, Outcome, greatest_eigenvalue, probe
-from ._condition import SINGULAR
+from .._operators import SINGULAR
 from ._entries import Entries
 from ._preconditioner import Preconditioner
 

@@ -59,7 +59,9 @@ class Fisher(Operator):
         self, damping: Any, method: Method, vectors: int, pending: Pending
     ) -> FisherInverse:
         damping = as_positive("damping", damping, pending, self.layout.batch, "network", zero=True)
-        return FisherInverse(Solver(self._structure, damping, method, vectors, pending))
+        solver = Solver(self._structure, damping, method, vectors, pending)
+        solver.status.report(self.layout, damping_to="solve or inverse")
+        return FisherInverse(solver)
 
     @on_device
     def inverse(

@@ -6,6 +6,7 @@ from .._backend import Array
 from .._checks import Pending
 from .._errors import ConvergenceError
 from .._linalg import Factor, Outcome
+from .._status import SOUND, Status
 from ._condition import Verdict
 from ._iteration import Iteration
 from ._method import Method
@@ -39,10 +40,18 @@ class Solver:
 
     def _prepare(self, vectors: int) -> None:
         self._factor: Factor | None = None
+        self.status, self._ready = SOUND, False
         steps = self._method.steps(self.structure, vectors)
         self._iteration = self._start_iteration(steps) if steps else None
         if self._iteration is None:
             self.factor()
+        self._ready = True
+
+    def _note(self, status: Status) -> None:
+        if self._ready:
+            status.report(self.structure.core.layout, damping_to="solve or inverse")
+        else:
+            self.status = status
 
     def _new_factor(self) -> Factor:
         core, dense = self.structure.core, self.structure.dense_core()
@@ -56,7 +65,7 @@ class Solver:
         if self._factor is None:
             factor, verdict = self._new_factor(), self._verdict
             if verdict and not verdict.proves_sound(factor.bounds(self._damping), factor.positive):
-                verdict.give(factor.extremes(), factor.positive)
+                self._note(verdict.give(factor.extremes(), factor.positive))
             self._factor = factor
         return self._factor
 
@@ -68,8 +77,8 @@ class Solver:
         finished = self._finished(outcome)
         if not finished and self._method.can_factor(self.structure):
             return None
-        verdict.give(extremes, warn=finished)
-        if not finished:
+        self._note(verdict.give(extremes, warn=finished))
+        if not finished and not self.status.failed:
             self._give_up(outcome, steps, " for a test vector, so the matrix may be singular")
         return iteration
 

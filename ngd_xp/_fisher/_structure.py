@@ -9,7 +9,8 @@ from .._backend import Array, sharded, shards
 from .._checks import Pending, check_size
 from .._linalg import Basis, span_of
 from .._network import Perceptron
-from .._tables import coefficient_tables, require_range
+from .._status import SOUND, Cause, Code, Status
+from .._tables import LARGEST, coefficient_tables
 from ._entries import Entries
 
 _HEADROOM = 1e14  # entries are at most a²/σ² or 1/σ² times this, within the range of the tables
@@ -46,19 +47,9 @@ class Structure:
     @classmethod
     def of(cls, net: Perceptron, noise_std: Array, pending: Pending) -> "Structure":
         """Build it, with one read that also settles `pending`."""
-        backend = net.backend
-        a, b = backend.cast(net.parts.a), backend.cast(net.parts.b)
-        precision = require_gain(net, a, noise_std, pending)
-
-        def decide(norms: Array, *questions: Array) -> list[bool]:
-            require_range(pending, norms, b)
-            return pending.settle(*questions)
-
-        s, U, basis = span_of(backend, net.parts.W, decide)
-        tables = coefficient_tables(net.activation, backend, s, b, U)
-        layout = net.layout.with_inputs(U.shape[-1])
-        core = Entries(backend, layout, tables, s, U, a, precision)
-        return cls(net, core, basis if "W" in layout.trained else None)
+        build, status = survey(net, noise_std, pending)
+        status.report(net.layout)
+        return build()
 
     @property
     def copies(self) -> int:
@@ -109,3 +100,49 @@ class Structure:
         outside = outside[:, None, ...]
         Y = xp.reshape(mapped[..., : m * r], X.shape) - outside @ X
         return self.basis.combine(outside, weights, Y, mapped[..., m * r :])
+
+
+def survey(
+    net: Perceptron, noise_std: Array, pending: Pending
+) -> tuple[Callable[[], Structure], Status]:
+    backend, xp, status = net.backend, net.backend.xp, SOUND
+    a, b = backend.cast(net.parts.a), backend.cast(net.parts.b)
+    limit = min(float(xp.finfo(net.dtype).max) / _HEADROOM, 1e200)
+    with np.errstate(all="ignore"):
+        precision = 1 / noise_std**2
+        fits = ((1 + a * a) * precision < limit) & (precision > 1 / limit)
+
+    def decide(norms: Array, *questions: Array) -> list[bool]:
+        nonlocal status
+        sizes = xp.maximum(norms, xp.abs(b))
+        gain, near, *answers = pending.settle(fits, sizes <= LARGEST, *questions)
+        if gain and near:
+            return answers
+        largest = backend.read(xp.max(sizes, axis=1))
+        sound = largest <= LARGEST if gain else backend.read(xp.all(fits, axis=(1, 2)))
+
+        def explain(index: int, where: str) -> Cause:
+            if gain:
+                return Cause(
+                    f"The Fisher matrix{where} needs the norms of W's columns, and the sizes "
+                    f"of b, to be at most {LARGEST:g}; the largest is {largest[index]:.3g}",
+                    ("rescale the inputs to unit variance",),
+                )
+            return Cause(
+                f"The Fisher matrix{where} may leave the range of {net.dtype}: a, noise_std or its "
+                "reciprocal is too large",
+                ("rescale the output",),
+            )
+
+        status = Status(np.where(sound, Code.SOUND, Code.OUT_OF_RANGE), None, explain)
+        return [True] * len(questions)
+
+    s, U, basis = span_of(backend, net.parts.W, decide)
+
+    def build() -> Structure:
+        tables = coefficient_tables(net.activation, backend, s, b, U)
+        layout = net.layout.with_inputs(U.shape[-1])
+        core = Entries(backend, layout, tables, s, U, a, precision)
+        return Structure(net, core, basis if "W" in layout.trained else None)
+
+    return build, status

@@ -1,5 +1,14 @@
 """The laws of the inputs, and the affine change of variables that whitens them."""
 
+from ._affine import Affine
 from ._table import WhiteInputs, average, column_means, emphasised, greatest_size, whiten
 
-__all__ = ["WhiteInputs", "average", "column_means", "emphasised", "greatest_size", "whiten"]
+__all__ = [
+    "Affine",
+    "WhiteInputs",
+    "average",
+    "column_means",
+    "emphasised",
+    "greatest_size",
+    "whiten",
+]

@@ -1,17 +1,21 @@
 """Coordinates over a network or a density, and their Fisher metric."""
 
-from ._dense import factor_dense
-from ._metric import Metric, within_range
+from ._dense import Metric, factor_dense
+from ._metric import DenseMetric, Product, metric_of, within_range
 from ._point import Point, widened
-from ._reparametrized import Angles, Reparametrized, network_of
+from ._reparametrized import Angles, Reparametrized, network_of, pull_back
 
 __all__ = [
     "Angles",
+    "DenseMetric",
     "Metric",
     "Point",
+    "Product",
     "Reparametrized",
     "factor_dense",
+    "metric_of",
     "network_of",
+    "pull_back",
     "widened",
     "within_range",
 ]

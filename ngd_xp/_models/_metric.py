@@ -1,66 +1,139 @@
-"""The Fisher matrix that the natural gradients step by, for any loss and any coordinates."""
+"""The Fisher matrix that natural gradients step by, for any loss and any coordinates."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
 
-from .._backend import Array, spec
-from .._checks import Pending
+from .._backend import Array, Backend, spec
+from .._checks import Pending, as_positive
 from .._fisher._method import Method
 from .._fisher._solver import Solver
-from .._fisher._structure import Structure
+from .._fisher._structure import Structure, survey
 from .._linalg import Factor
 from .._network import Perceptron
+from .._operators import judged_factor
+from .._status import SOUND, Status
 from .._tables import TRAINED_RANGE
-from ._dense import factor_dense
-from ._reparametrized import network_of
+from ._point import Point
+
+Product: TypeAlias = Callable[[Array], Array]  # on rows (B, k, d)
 
 _ROUGH = Method(tol=1e-6, max_steps=200)
 
 
-def within_range(net: Any) -> Array:
-    """Whether each network's Fisher matrix can be computed, (B,)."""
-    backend, inner = net.backend, network_of(net)
-    if not isinstance(inner, Perceptron):
-        return backend.zeros((net.layout.count,)) == 0
-    W, _, b, _ = inner.parts
-    return backend.xp.all(backend.vecdot(W, W) + b * b < TRAINED_RANGE**2, axis=-1)
+class Metric(Protocol):
+    """G at a Point. Vectors are rows (B, k, d), and λ is float64, (B,)."""
 
-
-class Metric:
-    """E[JᵀSJ] at `net`, for S = curvature·I.
-
-    For a classifier the true S varies with x, and has no sample-free mean, so this stands in for
-    it. Softmax ignores a shift of all its logits, so a Perceptron's a is centred over the outputs.
-    The shift then has entries of its own, which nothing else touches and no gradient reaches.
-    """
-
-    def __init__(self, net: Any, loss: int, curvature: float = 1.0) -> None:
-        self._net, backend = net, net.backend
-        if not isinstance(net, Perceptron):
-            self._structure = None
-            self._matrices, self._sizes = net._information(curvature**-0.5)
-            return
-        if loss == spec.SOFTMAX:
-            a = net.parts.a - backend.xp.mean(net.parts.a, axis=-1, keepdims=True)
-            net = net.with_parts(net.parts._replace(a=a), net.dtype)
-        noise_std = backend.zeros((net.layout.p,)) + curvature**-0.5
-        self._structure = Structure.of(net, noise_std, Pending(backend))
-
-    def inverse(self, damping: Array, vectors: int) -> Callable[[Array], Array]:
-        """The product of (G + λI)⁻¹ with rows (B, k, d). A singular matrix raises."""
-        backend, locate = self._net.backend, self._net.layout.locate
-        if self._structure is not None:
-            return Solver(self._structure, damping, Method(), vectors, Pending(backend)).solve
-        return factor_dense(backend, self._matrices, damping, locate, sizes=self._sizes).solve
-
-    def rough_inverse(self, damping: Array, vectors: int) -> Callable[[Array], Array]:
-        """The same, roughly, with a result that is always finite. The caller must judge it."""
-        backend = self._net.backend
-        if self._structure is not None:
-            return Solver(self._structure, damping, _ROUGH, vectors, None).solve
-        factor = Factor.of(backend, self._matrices, self._sizes, damping, 1)
-        return lambda V: factor.solve(backend.cast(V))
+    @property
+    def status(self) -> Status:
+        """If it has failed, G is out of range: `inverse` returns it, and the other calls raise."""
 
     def sizes(self) -> Array:
         """About the diagonal, (B, d)."""
-        return self._sizes if self._structure is None else self._structure.whole().sizes
+
+    def times(self, V: Array) -> Array: ...
+
+    def inverse(self, damping: Array, vectors: int) -> tuple[Product, Status]:
+        """The product with (G + λI)⁻¹, prepared for about so many rows, unless the status fails."""
+
+    def rough_inverse(self, damping: Array, vectors: int) -> Product:
+        """The same, roughly, with a result that is always finite. The caller must judge it."""
+
+
+@dataclass(frozen=True)
+class DenseMetric:
+    """Float64 matrices, (B, k, k), with no structure.
+
+    `terms`, (B, k), is the diagonal. Where that is a sum that may cancel, it is the size of the
+    terms, so that rounding noise is not scaled up to 1.
+    """
+
+    backend: Backend
+    matrices: Array
+    terms: Array
+    status: Status = SOUND
+
+    def sizes(self) -> Array:
+        return self.terms
+
+    def times(self, V: Array) -> Array:
+        return self.backend.cast(V) @ self.matrices
+
+    def factor(self, damping: Array) -> tuple[Factor, Status]:
+        return judged_factor(self.backend, self.matrices, self.terms, damping)
+
+    def inverse(self, damping: Array, vectors: int) -> tuple[Product, Status]:
+        factor, status = self.factor(damping)
+        return lambda V: factor.solve(self.backend.cast(V)), status
+
+    def rough_inverse(self, damping: Array, vectors: int) -> Product:
+        factor = Factor.of(self.backend, self.matrices, self.terms, damping, 1)
+        return lambda V: factor.solve(self.backend.cast(V))
+
+
+class NetworkMetric:
+    """E[Jᵀ diag(σ⁻²) J] for white inputs. Its tables are made on first need.
+
+    For a classifier the outputs' true curvature varies with x, and has no sample-free mean, so σ⁻²
+    stands in for it. Softmax ignores a shift of all its logits, so a is centred over the outputs.
+    The shift then has entries of its own, which nothing else touches and no gradient reaches.
+    """
+
+    def __init__(self, net: Perceptron, noise_std: Any = 1.0, loss: int = spec.SQUARED) -> None:
+        if loss == spec.SOFTMAX:
+            a = net.parts.a - net.backend.xp.mean(net.parts.a, axis=-1, keepdims=True)
+            net = net.with_parts(net.parts._replace(a=a), net.dtype)
+        self._net, pending = net, Pending(net.backend)
+        noise_std = as_positive("noise_std", noise_std, pending, (net.layout.p,), "output")
+        self._build, self.status = survey(net, noise_std, pending)
+
+    @functools.cached_property
+    def _structure(self) -> Structure:
+        self.status.report(self._net.layout)
+        return self._build()
+
+    def sizes(self) -> Array:
+        return self._structure.whole().sizes
+
+    def diagonal(self) -> Array:
+        return self._structure.whole().diagonal()
+
+    def times(self, V: Array) -> Array:
+        core = self._structure.core
+        return self._structure.apply(V, core.times, core.C)
+
+    def inverse(self, damping: Array, vectors: int) -> tuple[Product, Status]:
+        if self.status.failed:
+            return self.times, self.status  # which raises
+        solver = Solver(self._structure, damping, Method(), vectors, Pending(self._net.backend))
+        return solver.solve, solver.status
+
+    def rough_inverse(self, damping: Array, vectors: int) -> Product:
+        return Solver(self._structure, damping, _ROUGH, vectors, None).solve
+
+
+@functools.singledispatch
+def metric_of(point: Point, noise_std: Any = 1.0, loss: int = spec.SQUARED) -> Metric:
+    """The Fisher matrix at `point`, which each kind of Point supplies with `metric_of.register`.
+
+    `noise_std` is σ as the user gave it, or curvature^(−½) for a loss on logits.
+    """
+    raise TypeError(f"A {type(point).__name__} has no Fisher matrix. Pass a Perceptron.")
+
+
+@functools.singledispatch
+def within_range(point: Point) -> Array:
+    """Whether each network's weights are well within the range of the tables, (B,)."""
+    return point.backend.zeros((point.layout.count,)) == 0
+
+
+@metric_of.register
+def _(net: Perceptron, noise_std: Any = 1.0, loss: int = spec.SQUARED) -> Metric:
+    return NetworkMetric(net, noise_std, loss)
+
+
+@within_range.register
+def _(net: Perceptron) -> Array:
+    backend, (W, _, b, _) = net.backend, net.parts
+    return backend.xp.all(backend.vecdot(W, W) + b * b < TRAINED_RANGE**2, axis=-1)

@@ -7,12 +7,11 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from .._activations import AnyActivation
-from .._backend import Array, Backend, on_device, sharded
+from .._backend import Array, Backend, on_device, sharded, spec
 from .._checks import as_floats, as_number, check_size, shared_backend
-from .._fisher import fisher
 from .._linalg import Factor
 from .._network import Layout, Parts, Perceptron
-from ._dense import factor_dense
+from ._metric import DenseMetric, Metric, NetworkMetric, metric_of, within_range
 
 # A column of the Jacobian passes at any one step. Each is absolute, and then relative to α.
 _STEPS = (1e-5, 1e-3, 1e-7)
@@ -123,7 +122,7 @@ class Reparametrized:
         moved = object.__new__(type(self))
         alpha = self.backend.xp.reshape(alpha, self.flat.shape)
         vars(moved).update(vars(self), flat=alpha)
-        for cached in ("net", "_tangents"):
+        for cached in ("net", "tangents"):
             vars(moved).pop(cached, None)
         return moved
 
@@ -146,8 +145,8 @@ class Reparametrized:
         return net if net.dtype == self.dtype else net.with_parts(net.parts, self.dtype)
 
     @functools.cached_property
-    def _tangents(self) -> Array:
-        """T, (B, d, k)."""
+    def tangents(self) -> Array:
+        # T on one flat batch axis, (B, d, k).
         backend, layout, k = self.backend, self.layout, self.flat.shape[-1]
         T = self._jacobian(backend.protect(layout.unflatten(backend, self.flat)))
         T = as_floats("The result of jacobian", T, backend, self.dtype)
@@ -159,8 +158,7 @@ class Reparametrized:
         return backend.xp.reshape(backend.copy(T, T.dtype), (layout.count, layout.d, k))
 
     def _pull_back(self, V: Array) -> Array:
-        """Tᵀv for each row of V: from (B, j, d) to (B, j, k), in V's dtype."""
-        return V @ self.backend.cast(self._tangents, V.dtype)
+        return pull_back(self, V)
 
     def __call__(self, x: Any) -> Array:
         """The network's output, as for a `Perceptron`."""
@@ -177,20 +175,13 @@ class Reparametrized:
         """
         backend, layout = self.backend, self.layout
         rows = backend.xp.reshape(self.net.gradient(x, z), (layout.count, 1, layout.d))
-        return layout.unflatten(backend, self._pull_back(backend.gather(rows))[:, 0, :])
+        return layout.unflatten(backend, pull_back(self, backend.gather(rows))[:, 0, :])
 
-    def _information(self, noise_std: Any) -> tuple[Array, Array]:
-        """TᵀGT in float64, (B, k, k), and the size of the terms of its diagonal, (B, k)."""
-        k = self.flat.shape[-1]
-        check_size("The Fisher matrix", (*self.layout.batch, k, k), "Use a smaller batch.")
-        G, T = fisher(self.net, noise_std), self.backend.cast(self._tangents)
-        projected = G._times(self.backend.copy(T.mT, T.dtype)) @ T
-        return (projected + projected.mT) / 2, (G._diagonal()[:, None, :] @ (T * T))[:, 0, :]
-
-    def _factor(self, damping: Array, noise_std: Any = 1.0, remedy: str | None = None) -> Factor:
+    def _factor(self, damping: Array, noise_std: Any = 1.0, remedy: str = "") -> Factor:
         """The judged factor of TᵀGT + λI, for λ of shape (B,)."""
-        (matrices, sizes), locate = self._information(noise_std), self.layout.locate
-        return factor_dense(self.backend, matrices, damping, locate, sizes=sizes, remedy=remedy)
+        factor, status = _projected(self, NetworkMetric(self.net, noise_std)).factor(damping)
+        status.report(self.layout, remedy=remedy)
+        return factor
 
     @on_device
     def fisher(self, noise_std: Any = 1.0) -> Array:
@@ -206,8 +197,8 @@ class Reparametrized:
         array([[ 0.464403, -0.221454],
                [-0.221454,  0.464403]])
         """
-        matrices = self.backend.cast(self._information(noise_std)[0], self.dtype)
-        return self.layout.unflatten(self.backend, matrices)
+        matrices = _projected(self, NetworkMetric(self.net, noise_std)).matrices
+        return self.layout.unflatten(self.backend, self.backend.cast(matrices, self.dtype))
 
     @on_device
     def cramer_rao_bound(self, noise_std: Any = 1.0, n_samples: float = 1) -> Array:
@@ -243,8 +234,37 @@ class Reparametrized:
         return f"{type(self).__name__}(k={self.flat.shape[-1]}, net={self._first!r})"
 
 
-def network_of(model: Perceptron | Reparametrized) -> Perceptron:
-    return model.net if isinstance(model, Reparametrized) else model
+@functools.singledispatch
+def network_of(model: Any) -> Perceptron:
+    """The network that a Perceptron or a Reparametrized stands for."""
+    net: Perceptron = model
+    return net
+
+
+@functools.singledispatch
+def pull_back(model: Perceptron | Reparametrized, V: Array) -> Array:
+    """Gradients in the network's θ, (B, j, d), as gradients in the model's own parameters."""
+    return V
+
+
+def _projected(model: Reparametrized, G: NetworkMetric) -> DenseMetric:
+    backend, k = model.backend, model.flat.shape[-1]
+    check_size("The Fisher matrix", (*model.layout.batch, k, k), "Use a smaller batch.")
+    T = backend.cast(model.tangents)
+    projected = G.times(backend.copy(T.mT, T.dtype)) @ T
+    terms = (G.diagonal()[:, None, :] @ (T * T))[:, 0, :]
+    return DenseMetric(backend, (projected + projected.mT) / 2, terms)
+
+
+def _metric(model: Reparametrized, noise_std: Any = 1.0, loss: int = spec.SQUARED) -> Metric:
+    G = NetworkMetric(model.net, noise_std)
+    return G if G.status.failed else _projected(model, G)
+
+
+metric_of.register(Reparametrized, _metric)
+network_of.register(Reparametrized, lambda model: model.net)
+within_range.register(Reparametrized, lambda model: within_range(model.net))
+pull_back.register(Reparametrized, lambda model, V: V @ model.backend.cast(model.tangents, V.dtype))
 
 
 def _restore(kind: type[Reparametrized], build: Any, jacobian: Any, alpha: Array) -> Reparametrized:
@@ -293,7 +313,7 @@ def _difference(model: Reparametrized, column: int, step: Array) -> tuple[Array,
 def _check_jacobian(model: Reparametrized) -> None:
     backend, xp = model.backend, model.backend.xp
     model = model.with_flat(backend.cast(model.flat))
-    T = backend.cast(model._tangents)
+    T = backend.cast(model.tangents)
     for column in range(T.shape[-1]):
         given, size = T[..., column], xp.abs(model.flat[:, column])
         failed, outside, compared = xp.ones_like(size) > 0, None, False
@@ -370,5 +390,5 @@ class Angles(Reparametrized):
         return self._first.with_flat(_circle(self.backend, self.flat))
 
     @functools.cached_property
-    def _tangents(self) -> Array:
+    def tangents(self) -> Array:
         return _turns(self.flat)

@@ -7,8 +7,8 @@ import numpy as np
 from .._backend import NUMPY, Array
 from .._checks import as_number
 from .._errors import SingularFisherError, warn_ill_conditioned
-from .._fisher._condition import DOUBTFUL, SINGULAR
 from .._models import factor_dense
+from .._operators import DOUBTFUL, SINGULAR
 from ._arrays import Shape, export, layout_of
 from ._model import Model, Root, check_model
 

@@ -1,0 +1,69 @@
+"""The one verdict on singularity, from the reciprocal condition of a matrix with unit diagonal."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .._backend import Array, Backend
+from .._linalg import Factor
+from .._status import SOUND, Cause, Code, Status
+
+SINGULAR = 1e-13
+DOUBTFUL = 1e-10
+
+# Says why one network's matrix is singular (True) or nearly so (False), as the Cause's finding.
+Why = Callable[[int, bool], Cause]
+
+
+def judge(
+    backend: Backend,
+    rcond: Array,
+    why: Why,
+    *,
+    doubtful: float = DOUBTFUL,
+    measure: str = "reciprocal condition",
+) -> Status:
+    """The status of matrices with these reciprocal conditions, (B,), in one read."""
+    figures = backend.read(rcond)
+    if figures.min(initial=1.0) >= doubtful:
+        return SOUND
+    figures = np.where(figures > 0, figures, 0.0)
+    codes = np.select([figures < SINGULAR, figures < doubtful], [Code.SINGULAR, Code.DOUBTFUL])
+
+    def explain(index: int, where: str) -> Cause:
+        figure, singular = figures[index], bool(codes[index] == Code.SINGULAR)
+        size = f"({measure} {f'about {figure:.0e}' if figure else 'at rounding level'})"
+        state = f"ill-conditioned {size}, so results may have few correct digits"
+        state = f"singular {size}" if singular else state
+        cause = why(index, singular)
+        return cause._replace(finding=f"The Fisher matrix{where} is {state}: {cause.finding}")
+
+    return Status(codes, figures, explain)
+
+
+def judged_factor(
+    backend: Backend, matrices: Array, sizes: Array, damping: Array
+) -> tuple[Factor, Status]:
+    """The factor of matrices + λI, for float64 (B, k, k) with no structure, and its status."""
+    xp = backend.xp
+    with np.errstate(all="ignore"):
+        factor = Factor.of(backend, matrices, sizes, damping, 1)
+        low, high = factor.extremes()
+        ratio = low / backend.at_least(high, 1.0)
+
+    def why(index: int, singular: bool) -> Cause:
+        effect = "no effect on the model" if singular else "almost no effect"
+        used = float(backend.read(damping[index]))
+        return Cause(f"some change of the parameters has {effect}", damping=used)
+
+    def not_finite(index: int, where: str) -> Cause:
+        finding = f"The Fisher matrix{where} contains NaN or infinity"
+        return Cause(finding, ("rescale the parameters",))
+
+    status = judge(backend, xp.where(factor.positive, ratio, xp.zeros_like(ratio)), why)
+    if (
+        status.failed
+        and not (finite := backend.read(xp.all(xp.isfinite(matrices), axis=(1, 2)))).all()
+    ):
+        status = Status(np.where(finite, status.codes, Code.NOT_FINITE), status.figures, not_finite)
+    return factor, status
