@@ -51,12 +51,14 @@ class Activation:
 
 
 class Builtin(NamedTuple):
-    """A built-in activation: its number in the kernels, and where its quadrature panels end."""
+    """A built-in activation on arrays. `spec.activate` is the same at one point."""
 
-    kind: int
-    edges: NDArray[np.float64]
+    kind: int  # its number in the kernels
+    edges: NDArray[np.float64]  # the values of h at which its quadrature panels end
     value: Callable[[Backend, Array], Array]
-    derivative: Callable[[Backend, Array], Array]
+    derivative: Callable[[Backend, Array], Array] | None
+    degree: int | None = None  # of a polynomial
+    kinks: tuple[float, ...] = ()
 
 
 def _logistic(backend: Backend, h: Array) -> Array:
@@ -85,6 +87,16 @@ def _cdf(backend: Backend, h: Array) -> Array:
 
 def _around_zero(*edges: float) -> NDArray[np.float64]:
     return np.array([*(-edge for edge in reversed(edges)), 0.0, *edges])
+
+
+def _hermite(degree: int) -> Builtin:
+    return Builtin(
+        spec.HERMITE + degree,
+        _around_zero(),
+        lambda backend, h: spec.hermite(degree, h)[0],
+        lambda backend, h: spec.hermite(degree, h)[1],
+        degree,
+    )
 
 
 # Panels widen with their distance from the poles at ±iπ/2 (tanh) or ±iπ, and end where φ′ is
@@ -118,6 +130,7 @@ BUILTINS = {
         _around_zero(),
         lambda backend, h: backend.at_least(h, 0.0),
         lambda backend, h: backend.cast(h > 0, h.dtype),
+        kinks=(0.0,),
     ),
     "softplus": Builtin(spec.SOFTPLUS, _LOGISTIC_EDGES, _softplus, _logistic),
     "gelu": Builtin(
@@ -125,6 +138,14 @@ BUILTINS = {
         _GAUSSIAN_EDGES,
         lambda backend, h: h * _cdf(backend, h),
         lambda backend, h: _cdf(backend, h) + h * _density(backend, h),
+    ),
+    "linear": _hermite(1),
+    "quadratic": Builtin(
+        spec.QUADRATIC, _around_zero(), lambda backend, h: h * h, lambda backend, h: 2 * h, 2
+    ),
+    **{f"hermite{degree}": _hermite(degree) for degree in range(2, spec.MAX_DEGREE + 1)},
+    "sign": Builtin(
+        spec.SIGN, _around_zero(), lambda backend, h: backend.xp.sign(h), None, kinks=(0.0,)
     ),
 }
 
@@ -143,7 +164,25 @@ def check_activation(activation: Any) -> AnyActivation:
     )
 
 
-def _call_user(activation: Activation, name: str, backend: Backend, h: Array) -> Array:
+def degree_of(activation: AnyActivation) -> int | None:
+    """The degree of a built-in polynomial."""
+    return BUILTINS[activation].degree if isinstance(activation, str) else None
+
+
+def has_slope(activation: AnyActivation) -> bool:
+    return not isinstance(activation, str) or BUILTINS[activation].derivative is not None
+
+
+def require_slope(activation: AnyActivation) -> None:
+    """Call this before a kernel takes the derivative. The array code checks for itself."""
+    if not has_slope(activation):
+        raise ValueError(
+            f"The activation {activation!r} has no derivative, so its network has no gradient and "
+            "no Fisher matrix. Use it for a teacher, and give the student another, such as 'erf'."
+        )
+
+
+def _call_user(activation: AnyActivation, name: str, backend: Backend, h: Array) -> Array:
     """The function gets a copy, so it may work in place."""
     xp = backend.xp
     result = xp.asarray(getattr(activation, name)(backend.copy(h, h.dtype)), device=backend.device)
@@ -166,8 +205,9 @@ def value(activation: AnyActivation, backend: Backend, h: Array) -> Array:
 
 def derivative(activation: AnyActivation, backend: Backend, h: Array) -> Array:
     """φ′(h)."""
-    if isinstance(activation, str):
-        return BUILTINS[activation].derivative(backend, h)
+    require_slope(activation)
+    if isinstance(activation, str) and (slope := BUILTINS[activation].derivative):
+        return slope(backend, h)
     return _call_user(activation, "derivative", backend, h)
 
 

@@ -1,7 +1,7 @@
 """Constants and formulas that the kernels share with the portable array code.
 
 Functions of `Real` use arithmetic operators alone, so they take numbers and arrays alike.
-docs/mathematics.md defines the tables.
+docs/explanation/mathematics.md defines the tables.
 """
 
 import enum
@@ -11,8 +11,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Real: TypeAlias = Any
-
-TANH, BIPOLAR, LOGISTIC, ERF, RELU, SOFTPLUS, GELU = range(7)
 
 # The losses.
 SQUARED, BINARY, SOFTMAX, BRIER = range(4)
@@ -75,6 +73,55 @@ SMALLEST_PIVOT = 1e-14
 
 # A diagonal entry below this has lost digits to underflow, and counts as zero.
 VANISHED = 1e-290
+
+
+# The activations' kinds. The polynomials come last, and Hermite's of degree k is HERMITE + k.
+TANH, BIPOLAR, LOGISTIC, ERF, RELU, SOFTPLUS, GELU, SIGN, QUADRATIC, HERMITE = range(10)
+MAX_DEGREE = 6
+
+_SQRT_HALF = math.sqrt(0.5)
+_DENSITY = 1 / math.sqrt(2 * math.pi)
+
+
+def hermite(degree: int, h: Real) -> tuple[Real, Real]:
+    """Heₖ(h)/√k! and its slope, for k ≥ 1."""
+    below, value, factorial = 1 + 0 * h, h, 1.0
+    for k in range(1, degree):
+        below, value = value, h * value - k * below
+        factorial *= k + 1
+    scale = 1 / math.sqrt(factorial)
+    return scale * value, degree * scale * below
+
+
+def activate(kind: int, h: float) -> tuple[float, float]:
+    """φ(h) and φ′(h) at one point, with full relative accuracy in their tails."""
+    if kind == ERF:
+        return math.erf(h * _SQRT_HALF), 2 * _DENSITY * math.exp(-h * h / 2)
+    if kind in (TANH, BIPOLAR):
+        gain = 1.0 if kind == TANH else 0.5
+        if abs(gain * h) < 0.25:
+            t = math.tanh(gain * h)
+            return t, gain * (1 - t * t)
+        e = math.exp(-2 * abs(gain * h))
+        share = 1 / (1 + e)
+        return math.copysign((1 - e) * share, h), gain * (4 * e * share * share)
+    if kind == RELU:
+        return (h, 1.0) if h > 0 else (0.0, 0.0)
+    if kind in (LOGISTIC, SOFTPLUS):
+        e = math.exp(-abs(h))
+        share = 1 / (1 + e)
+        logistic = share if h > 0 else e * share
+        if kind == LOGISTIC:
+            return logistic, e * share * share
+        return max(h, 0.0) + math.log1p(e), logistic
+    if kind == GELU:
+        cdf = math.erfc(-h * _SQRT_HALF) / 2
+        return h * cdf, cdf + h * (_DENSITY * math.exp(-h * h / 2))
+    if kind == SIGN:  # a slope of zero would let a caller that needs one go wrong silently
+        return (math.copysign(1.0, h) if h != 0 else 0.0), math.nan
+    if kind == QUADRATIC:
+        return h * h, 2 * h
+    return hermite(kind - HERMITE, h)
 
 
 def terms_needed(rho: float) -> int:

@@ -1,8 +1,9 @@
 """The losses, as functions of the network's outputs f and the targets z, both (B, N, p)."""
 
+import functools
 from typing import Any
 
-from .._activations import BUILTINS
+from .. import _activations
 from .._backend import Array, Backend, spec
 
 LOSSES = {
@@ -14,8 +15,9 @@ LOSSES = {
 
 _SUM_TOLERANCE = 1e-5  # probabilities that were rounded to float32 pass
 
-_sigmoid, _sigmoid_slope = BUILTINS["logistic"][2:]
-_softplus = BUILTINS["softplus"].value
+_sigmoid = functools.partial(_activations.value, "logistic")
+_sigmoid_slope = functools.partial(_activations.derivative, "logistic")
+_softplus = functools.partial(_activations.value, "softplus")
 
 
 def check_loss(loss: Any, p: int) -> int:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._activations import BUILTINS, AnyActivation
+from .._activations import BUILTINS, AnyActivation, require_slope
 from .._backend import Array, Backend, spec
 from .._checks import Pending
 from ._portable import portable_tables
@@ -37,6 +37,7 @@ def coefficient_tables(
     activation: AnyActivation, backend: Backend, s: Array, b: Array, directions: Array
 ) -> Tables:
     """Integrate, for float64 norms and thresholds (B, m) and unit or zero directions (B, m, r)."""
+    require_slope(activation)
     m = s.shape[1]
     if s.shape[0] == 0:
         return Tables(backend.zeros((0, spec.TABLES, m, m)), backend.zeros((0, m, spec.MOMENTS)))

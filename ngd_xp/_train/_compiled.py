@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._activations import BUILTINS
+from .._activations import BUILTINS, require_slope
 from .._backend import NUMPY, spec
 from .._backend._loops import online_kernels
 from .._network import Data, Layout, Parts, Perceptron, resting_curvature
@@ -51,6 +51,7 @@ class Loop(ABC):
         layout = net.layout
         self.optimizer, self.layout, self.loss, self.size = optimizer, layout, loss, size
         self.whole = Layout(layout.batch, layout.n, layout.m, layout.outputs, Parts._fields)
+        require_slope(net.activation)
         self.activation = str(net.activation)
         self.seconds = size * (5e-8 + 3e-8 * layout.m + 5e-10 * self.whole.d)  # for an update
 

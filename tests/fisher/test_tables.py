@@ -9,7 +9,7 @@ import pytest
 import ngd_xp as ngd
 from tests.problems import CUSTOM, assert_close, build, draw, two_units
 from tests.reference import definition
-from tests.reference.activations import ACTIVATIONS
+from tests.reference.activations import ACTIVATIONS, POLYNOMIALS
 
 STORED = json.loads((Path(__file__).parents[1] / "data" / "fisher-values.json").read_text())[
     "cases"
@@ -77,7 +77,7 @@ def test_corners(name, n):
         assert_accurate(G @ np.eye(len(expected)), expected, n)
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", [*ACTIVATIONS, *POLYNOMIALS])
 def test_corners_as_one_batch(arrays, name):
     cases = [corner_parts(corner, 3) for corner in CORNERS]
     stacked = {part: np.stack([case[part] for case in cases]) for part in "Wabc"}

@@ -7,20 +7,52 @@ from numpy.testing import assert_allclose
 import ngd_xp as ngd
 from tests.problems import assert_close, build, draw, two_units
 from tests.reference import definition
-from tests.reference.activations import ACTIVATIONS
+from tests.reference.activations import ACTIVATIONS, POLYNOMIALS
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", ACTIVATIONS | POLYNOMIALS)
 def test_value_and_slope_keep_relative_accuracy(arrays, name):
     sizes = np.array([0, 1e-12, 1e-3, 0.3, 0.7, 0.71, 2, 9, 25])
     h = np.concatenate([sizes, -sizes])
     net = build(arrays, {"W": np.zeros((len(h), 1, 1)), "b": h[:, None]}, activation=name)
-    value, slope, _ = ACTIVATIONS[name]
+    value, slope, _ = (ACTIVATIONS | POLYNOMIALS)[name]
     x = arrays.put([1.0])
     assert_allclose(arrays.get(net(x)), value(h), rtol=1e-12)
     assert_allclose(
         arrays.get(net.gradient(x, 100.0))[:, 0], (value(h) - 100) * slope(h), rtol=1e-11
     )
+
+
+@pytest.mark.parametrize("name", POLYNOMIALS)
+def test_a_polynomial_learns_alike_in_the_kernels_and_in_arrays(name):
+    x = np.random.default_rng(0).normal(size=(30, 3))
+    for W in (draw(3, 1)["W"], draw(3, 2)["W"]):
+        for optimizer in (
+            ngd.optim.GradientDescent(1e-4),
+            ngd.optim.NaturalGradient(1e-3, damping=0.1),
+        ):
+            nets = (
+                ngd.Perceptron(W / 2, activation=activation)
+                for activation in (name, ngd.Activation(*POLYNOMIALS[name]))
+            )
+            options = {"optimizer": optimizer, "epochs": 1, "batch_size": 1, "rng": 0}
+            ours, expected = (ngd.train(net, x[:4], x[:4, 0], **options).net.W for net in nets)
+            assert_close(ours - W / 2, expected - W / 2, 1e-9)
+
+
+def test_sign_evaluates_and_refuses_whatever_needs_its_slope(arrays):
+    net = build(arrays, {"W": [[2.0]], "a": [3.0]}, activation="sign")
+    x, z = arrays.put([[-1e-9], [0.0], [4.0]]), arrays.put([1.0, 1.0, 1.0])
+    assert arrays.get(net(x)).tolist() == [-3, 0, 3]
+    descent = ngd.optim.GradientDescent(0.1)
+    for call in (
+        lambda: ngd.fisher(net),
+        lambda: net.gradient(x, z),
+        lambda: ngd.train(net, x, z),
+        lambda: ngd.train(net, x, z, optimizer=descent, batch_size=1),
+    ):
+        with pytest.raises(ValueError, match="'sign' has no derivative"):
+            call()
 
 
 def test_own_activation_on_every_back_end(arrays):

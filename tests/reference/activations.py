@@ -3,7 +3,7 @@
 from collections import namedtuple
 
 import numpy as np
-from scipy.special import erf, expit, ndtr
+from scipy.special import erf, expit, factorial, ndtr
 
 Activation = namedtuple("Activation", ["value", "derivative", "kinks"])
 
@@ -16,6 +16,11 @@ def _normal_density(u):
     return np.exp(-0.5 * u * u) / np.sqrt(2 * np.pi)
 
 
+def _hermite(degree):
+    polynomial = np.polynomial.HermiteE.basis(degree) / np.sqrt(factorial(degree))
+    return Activation(polynomial.__call__, polynomial.deriv().__call__, ())
+
+
 ACTIVATIONS = {
     "tanh": Activation(np.tanh, lambda u: 4 * _logistic_density(2 * u), ()),
     "bipolar": Activation(lambda u: np.tanh(u / 2), lambda u: 2 * _logistic_density(u), ()),
@@ -25,11 +30,17 @@ ACTIVATIONS = {
     "softplus": Activation(lambda u: np.logaddexp(0.0, u), expit, ()),
     "gelu": Activation(lambda u: u * ndtr(u), lambda u: ndtr(u) + u * _normal_density(u), ()),
 }
+POLYNOMIALS = {
+    "linear": Activation(lambda u: u, np.ones_like, ()),
+    "quadratic": Activation(np.square, lambda u: 2 * u, ()),
+    **{f"hermite{degree}": _hermite(degree) for degree in range(2, 7)},
+}
+BUILTINS = {**ACTIVATIONS, **POLYNOMIALS, "sign": Activation(np.sign, None, (0.0,))}
 
 
 def resolve(activation):
     """Return the hashable `Activation` for a name or a (value, derivative, kinks) triple."""
     if isinstance(activation, str):
-        return ACTIVATIONS[activation]
+        return BUILTINS[activation]
     value, derivative, kinks = activation
     return Activation(value, derivative, tuple(float(kink) for kink in kinks))

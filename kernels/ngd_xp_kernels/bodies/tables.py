@@ -100,10 +100,12 @@ def _integrate_unit(
     moments: Floats,
     coefficients: Floats,
 ) -> None:
-    reach, width = _window(far)
-    width = min(width, spec.RESOLUTION / _ROOTS[count])
     for k in range(count):
         coefficients[k] = 0.0
+    if kind >= spec.QUADRATIC:  # a polynomial's series ends
+        count = min(count, spec.MAX_DEGREE)
+    reach, width = _window(far)
+    width = min(width, spec.RESOLUTION / _ROOTS[count])
     mean = ff = gf = gfz = gg = ggz = ggzz = 0.0
     used = 0
     start = -reach
@@ -159,10 +161,10 @@ def unit(
     rim *= rim * math.exp(-reach * reach / 2)
     for attempt in range(2):
         _integrate_unit(kind, edges, s, b, attempt == 1, count, work, moments, coefficients)
-        if s == 0 or rim < spec.NEGLIGIBLE * moments[GG]:
+        if s == 0 or kind >= spec.QUADRATIC or rim < spec.NEGLIGIBLE * moments[GG]:
             break
     moments[TAIL] = 0.0
-    if terms > MAX_TERMS and moments[GG] > 0:
+    if terms > MAX_TERMS and moments[GG] > 0 and kind < spec.QUADRATIC:
         kept = last = 0.0
         for k in range(MAX_TERMS):
             share = coefficients[k] * coefficients[k] / moments[GG]
