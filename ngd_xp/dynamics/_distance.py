@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._backend import Array, on_device
+from .._checks import check_size
 from .._models import Angles, Reparametrized, network_of
 from .._network import Layout, Parts
 from ._pair import Model, Pair
@@ -193,6 +194,7 @@ def parameter_error(student: Model, teacher: Model) -> Array:
             f"teacher must have the student's {layout.m} units; got {teacher.layout.m}. Use "
             "population_loss to compare different widths."
         )
+    check_size("The pairs of units", (*layout.batch, layout.m, layout.m), "Use a smaller batch.")
     symmetry = symmetry_of(network_of(pair.student).activation, backend)
     if isinstance(pair.student, Angles) and isinstance(pair.teacher, Angles):
         squares = _between_angles(pair.student, pair.teacher, symmetry)

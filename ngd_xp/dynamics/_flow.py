@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Any
 
-from .._backend import NUMPY, Array
-from ._integrate import FlowResult, integrate
+from .._backend import NUMPY
+from ._field import flow_from
+from ._integrate import FlowResult
 from ._pair import Model, Pair
-from ._population import check_natural, field, loss_and_gradient
+from ._population import gradient_of, loss_and_gradient
 
 
 def flow(
@@ -60,27 +61,19 @@ def flow(
     (True, array([0. , 5.8]))
     """
     pair = Pair.checked(student, teacher)
-    check_natural(natural, damping)
     student, teacher = pair.student, pair.teacher
     if student.backend is not NUMPY:
         raise TypeError(
             f"flow needs NumPy arrays, but the student's are of {student.backend}. Build both "
             "networks from NumPy arrays, or take your own steps along mean_field."
         )
-    if student.layout.batch:
-        raise ValueError(
-            f"flow needs one student, but got a batch of shape {student.layout.batch}. Call it "
-            "for each, or take your own steps along mean_field."
-        )
-
-    def velocity(theta: Array) -> Array:
-        return field(student.with_flat(theta), teacher, natural, damping)[0]
-
-    def loss(theta: Array) -> float:
-        return float(loss_and_gradient(student.with_flat(theta), teacher)[0][0])
-
-    result = integrate(
-        velocity, loss, student.parameters, times, stop_loss, tol, max_steps, natural=natural
+    result = flow_from(
+        student,
+        lambda point: loss_and_gradient(point, teacher)[0],
+        lambda point: gradient_of(point, teacher),
+        natural,
+        damping,
+        *(times, stop_loss, tol, max_steps),
     )
     return dataclasses.replace(
         result, parameters=result.parameters.astype(pair.dtype), loss=result.loss.astype(pair.dtype)

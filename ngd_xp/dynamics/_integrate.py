@@ -1,6 +1,7 @@
 """Integrate dθ/dt = −field(θ) for any model with a flat NumPy θ."""
 
-import warnings
+import contextlib
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,16 +9,12 @@ from typing import Any
 import numpy as np
 
 from .._backend import NUMPY, Array
-from .._checks import as_count, as_floats, as_number
-from .._errors import (
-    ConvergenceError,
-    IllConditionedWarning,
-    SingularFisherError,
-    warn_ill_conditioned,
-)
+from .._checks import as_count, as_floats, as_number, check_size
+from .._errors import ConvergenceError, SingularFisherError
 
 _LEAST_TOL = 1e-13  # SciPy's solvers go no lower than 100 roundings
 _IMPLICIT_SIZE = 500  # past this, a Jacobian by differences costs more than it saves
+_ONE_AT_A_TIME = threading.RLock()  # before SciPy 1.17, LSODA keeps its state in global variables
 
 
 class OutsideDomainError(ValueError):
@@ -82,6 +79,7 @@ def _solve(
     max_steps: int,
     natural: bool,
 ) -> Any:
+    import scipy
     from scipy.integrate import solve_ivp
     from scipy.optimize import approx_fprime
 
@@ -99,17 +97,19 @@ def _solve(
 
     method = {"method": "LSODA", "jac": jacobian}
     progress, size = _Progress(max_steps), min(np.abs(start).max(), 1.0) or 1.0
+    reentrant = np.lib.NumpyVersion(scipy.__version__) >= "1.17.0"
     try:
-        solution = solve_ivp(
-            velocity,
-            (0.0, times[-1]),
-            start,
-            t_eval=times,
-            events=[*events, progress],
-            rtol=tol,
-            atol=max(1e-3 * tol * size, 1e-15),
-            **(method if start.size <= _IMPLICIT_SIZE else {"method": "DOP853"}),
-        )
+        with contextlib.nullcontext() if reentrant else _ONE_AT_A_TIME:
+            solution = solve_ivp(
+                velocity,
+                (0.0, times[-1]),
+                start,
+                t_eval=times,
+                events=[*events, progress],
+                rtol=tol,
+                atol=max(1e-3 * tol * size, 1e-15),
+                **(method if start.size <= _IMPLICIT_SIZE else {"method": "DOP853"}),
+            )
         if not solution.success:
             raise ConvergenceError(solution.message)
     except SingularFisherError as error:
@@ -150,6 +150,7 @@ def integrate(
     times, max_steps = _check_times(times), as_count("max_steps", max_steps, least=1)
     if not _LEAST_TOL <= as_number("tol", tol) < 1:
         raise ValueError(f"tol must be at least {_LEAST_TOL:g} and below 1, got {tol}.")
+    check_size("The path", (times.size, start.size), "Ask for fewer times.")
     level = -np.inf if stop_loss is None else as_number("stop_loss", stop_loss)
     first = loss(start)
     if first <= level or times[-1] == 0:
@@ -159,18 +160,9 @@ def integrate(
         return loss(theta.copy()) - level
 
     reached.terminal = True  # type: ignore[attr-defined]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        field(start)  # a fault at the start is the arguments', and keeps its own error
-        events = [] if stop_loss is None else [reached]
-        solution = _solve(field, start, times, events, tol, max_steps, natural)
-    # Each evaluation repeats its warnings, so only the first of each kind is passed on.
-    for kind, warning in {w.category: w for w in reversed(caught)}.items():
-        if kind is IllConditionedWarning:
-            warn_ill_conditioned(f"On the way of the flow: {warning.message}")
-        else:
-            warnings.warn_explicit(warning.message, kind, warning.filename, warning.lineno)
-
+    field(start)  # a fault at the start is the arguments', and keeps its own error
+    events = [] if stop_loss is None else [reached]
+    solution = _solve(field, start, times, events, tol, max_steps, natural)
     times, path = np.asarray(solution.t), np.reshape(solution.y, (start.size, -1)).T.copy()
     path[times == 0] = start  # the solver interpolates even there
     stopped = bool(solution.status == 1)

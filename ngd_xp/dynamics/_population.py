@@ -5,13 +5,14 @@ Its output is linear in those, so it is Jv for the direction v that holds them a
 b. With that network's G = E[JᵀΛJ], the loss is ½vᵀGv and its gradient is the student's rows of Gv.
 """
 
+import functools
 from typing import Any
 
 from .._backend import Array, on_device
-from .._checks import Pending, as_positive
 from .._fisher import fisher
-from .._models import Reparametrized, network_of
+from .._models import network_of, pull_back
 from .._network import Parts, Perceptron
+from ._field import field_at
 from ._pair import Model, Pair
 
 
@@ -36,31 +37,11 @@ def loss_and_gradient(student: Model, teacher: Model, noise_std: Any = 1.0) -> t
     return backend.at_least(backend.vecdot(v, product) / 2, 0.0), student.layout.join(backend, own)
 
 
-def check_natural(natural: Any, damping: Any) -> None:
-    if natural not in (True, False):
-        raise TypeError(f"natural must be True or False, got {natural!r}.")
-    if not natural and not (isinstance(damping, float | int) and damping == 0):
-        raise ValueError("damping has no effect on the ordinary gradient. Pass natural=True too.")
-
-
-def field(
-    student: Model, teacher: Model, natural: bool, damping: Any, noise_std: Any = 1.0
-) -> Array:
-    """v₁ or v₂, (B, d) or (B, k), for a float64 pair."""
-    backend, layout = student.backend, student.layout
-    gradient = loss_and_gradient(student, teacher, noise_std)[1]
-    if not isinstance(student, Reparametrized):
-        if not natural:
-            return gradient
-        step = fisher(student, noise_std).solve(layout.unflatten(backend, gradient), damping)
-        return backend.xp.reshape(step, gradient.shape)
-    rows = student._pull_back(gradient[:, None, :])
-    if natural:
-        pending = Pending(backend)
-        damping = as_positive("damping", damping, pending, layout.batch, "network", zero=True)
-        pending.settle(damping >= 0)
-        rows = student._factor(damping, noise_std).solve(rows)
-    return rows[:, 0, :]
+def gradient_of(student: Model, teacher: Model, noise_std: Any = 1.0) -> Array:
+    """v₁ in the student's own parameters, (B, d) or (B, k), for a float64 pair."""
+    return pull_back(student, loss_and_gradient(student, teacher, noise_std)[1][:, None, :])[
+        :, 0, :
+    ]
 
 
 @on_device
@@ -141,5 +122,5 @@ def mean_field(
     array([ 0.481978, -0.399957])
     """
     pair = Pair.checked(student, teacher)
-    check_natural(natural, damping)
-    return pair.export(field(pair.student, pair.teacher, natural, damping, noise_std))
+    gradient = functools.partial(gradient_of, teacher=pair.teacher, noise_std=noise_std)
+    return pair.export(field_at(pair.student, gradient, natural, damping, noise_std))

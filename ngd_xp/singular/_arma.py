@@ -4,14 +4,14 @@ A(z) = 1 − Σaᵢzⁱ and B(z) = 1 − Σbⱼzʲ, where z is the delay, so tha
 """
 
 import math
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from .._backend import Array
-from .._checks import as_count
-from ._arrays import LOG_ROOT_2PI, each
-from ._model import Model, Root
+from ._arrays import LOG_ROOT_2PI, as_order, each, make_room
+from ._family import Family, Root
+from ._model import Model
 
 _DOUBLINGS = 64
 _FORGOTTEN = 1e-20
@@ -52,11 +52,128 @@ def _delays(filters: list[Array], count: int, *, chained: bool) -> list[Array]:
     Each filter is 1/(1 − Σcᵢzⁱ). It takes ε, or if `chained` the output of the one before.
     """
     size = len(filters) * count
+    make_room("The filters' state", 2 * size, size)
     F, g = np.eye(size, k=-1), np.zeros(size)
     for i, coefficients in zip(range(0, size, count), filters, strict=True):
         F[i], g[i] = F[i - count] if chained and i else 0.0, 1.0
         F[i, i : i + len(coefficients)] = coefficients
     return np.split(_stationary(F, g), len(filters), axis=1)
+
+
+@dataclass
+class Series(Family):
+    p: int
+    q: int
+
+    def check(self, theta: Array) -> None:
+        super().check(theta)
+        for part, quality in ((slice(self.p), "stationary"), (slice(self.p, None), "invertible")):
+            for coefficients in theta[:, part]:
+                c = coefficients
+                while c.size and abs(c[-1]) < 1:  # the Schur-Cohn test
+                    c = (c[:-1] + c[-1] * c[-2::-1]) / (1 - c[-1] ** 2)
+                if c.size:
+                    raise ValueError(
+                        f"({', '.join(self.model.names[part])}) = {coefficients.tolist()} is not "
+                        f"{quality}. Every root of 1 − Σcᵢzⁱ must lie outside the unit circle."
+                    )
+
+    def _state(self, theta: Array) -> tuple[Array, Array, Array, Array]:
+        """A and B at one length, and F and g of the filter's state: xₜ = εₜ + s₀, s ← Fs + gεₜ."""
+        r = max(self.p, self.q)
+        make_room("The filter's state", 2 * r, r)
+        a, b = (np.pad(c, (0, r - len(c))) for c in (theta[: self.p], theta[self.p :]))
+        return _polynomial(a), _polynomial(b), np.column_stack([a, np.eye(r, r - 1)]), a - b
+
+    def sample(self, theta: Array, n: int, rng: np.random.Generator) -> Array:
+        from scipy.signal import lfilter
+
+        def series(one: Array) -> Array:
+            A, B, F, g = self._state(one)
+            start = rng.standard_normal(len(g)) @ _stationary(F, g)
+            return lfilter(B, A, rng.standard_normal(n), zi=start)[0]
+
+        return each("sample", series, (n,), theta)
+
+    def _steps(self, theta: Array, x: Array) -> Array:
+        """log p(xₜ | the past), for a real or a complex θ.
+
+        Filtering from rest gives eₜ = εₜ + hₜ·s, where s is the unknown first state. So each
+        prediction is that of a linear regression on the steps before, until hₜ has died away.
+        """
+        from scipy.signal import lfilter
+
+        if not len(x):
+            return x
+        (A, B, F, g), n = self._state(theta), min(len(x), self._memory(theta.real))
+        r, e = len(g), lfilter(A, B, x)
+        make_room("The state's covariances", max(n, r * r), r, r)
+        P = np.linalg.solve(np.eye(r * r) - np.kron(F, F), np.outer(g, g).ravel()).reshape(r, r)
+        h = lfilter([1.0], B, np.eye(n, r), axis=0)
+        before = np.concat([np.zeros((1, r)), h[:-1]])
+        gram = np.cumsum(before[:, :, None] * before[:, None, :], axis=0)
+        gain = np.linalg.solve(np.eye(r) + P @ gram, (h @ P)[..., None])[..., 0]
+        variance = np.ones_like(e)
+        variance[:n] += (gain * h).sum(axis=1)
+        e[:n] -= (gain * np.cumsum(before * np.roll(e[:n], 1)[:, None], axis=0)).sum(axis=1)
+        return -(e * e / variance + np.log(variance)) / 2 - LOG_ROOT_2PI
+
+    def _memory(self, theta: Array) -> int:
+        """After so many steps, a value no longer affects the predictions."""
+        radius = min(max(_radius(theta[self.p :]), 0.1), 1 - 1e-12)
+        return 2 * self.model.dim + math.ceil((1 + self.q / 4) * math.log(_FORGOTTEN, radius))
+
+    def log_prob(self, theta: Array, data: Array) -> Array:
+        return each("log_prob", self._steps, data.shape[1:], theta, data)
+
+    def score(self, theta: Array, data: Array) -> Array:
+        def slopes(one: Array, x: Array) -> Array:
+            moved = one + 1j * _IMAGINARY * np.eye(self.model.dim)
+            return np.column_stack([self._steps(point, x).imag / _IMAGINARY for point in moved])
+
+        return each("score", slopes, (data.shape[1], self.model.dim), theta, data)
+
+    def context(self, theta: Array, data: Array, rows: Array) -> tuple[Array, Array]:
+        start = max(0, rows.min() - max(map(self._memory, theta)))
+        return data[:, start : rows.max() + 1], rows - start
+
+    def information(self, theta: Array) -> Root:
+        p, q = self.p, self.q
+
+        def root(one: Array) -> Array:  # the score is εₜ times the delays of ε/A and of −ε/B
+            u, v = _delays([one[:p], one[p:]], max(p, q), chained=False)
+            return np.hstack([u[:, :p], -v[:, :q]])
+
+        def blur(one: Array) -> Array:
+            return np.repeat([_sensitivity(one[:p]), _sensitivity(one[p:])], [p, q])
+
+        R, norms = Root.of(each("fisher", root, (2 * max(p, q), p + q), theta))
+        return Root(R, norms * each("fisher", blur, (p + q,), theta))
+
+    def _excess(self, truth: Array, theta: Array) -> Array:
+        """Columns for e − ε and for ∂e/∂θ, where e = (A/B)x is the error of θ's predictions."""
+        p, q, count = self.p, self.q, self.p + 2 * self.q + 1
+        A, B, A0, B0 = map(_polynomial, (theta[:p], theta[p:], truth[:p], truth[p:]))
+        _, once, twice = _delays([truth[:p], theta[p:], theta[p:]], count, chained=True)
+
+        def apply(columns: Array, polynomial: Array, delay: int = 0) -> Array:
+            return columns[:, delay : delay + len(polynomial)] @ polynomial
+
+        excess = apply(once, np.convolve(A - A0, B0) - np.convolve(B - B0, A0))
+        by_a = [-apply(once, B0, i + 1) for i in range(p)]
+        by_b = [apply(twice, np.convolve(A, B0), j + 1) for j in range(q)]
+        return np.column_stack([excess, *by_a, *by_b])
+
+    def _moments(self, truth: Array, theta: Array) -> Array:
+        shape = (3 * (self.p + 2 * self.q + 1), 1 + self.model.dim)
+        columns = each("kl", self._excess, shape, truth, theta)
+        return (columns[:, :, :1] * columns).sum(axis=1)
+
+    def kl(self, truth: Array, theta: Array) -> Array:
+        return self._moments(truth, theta)[:, 0] / 2
+
+    def kl_grad(self, truth: Array, theta: Array) -> Array:
+        return self._moments(truth, theta)[:, 1:]
 
 
 class ARMA(Model):
@@ -80,119 +197,13 @@ class ARMA(Model):
     """
 
     def __init__(self, p: int = 1, q: int = 1) -> None:
-        self._p, self._q = p, q = as_count("p", p), as_count("q", q)
+        self._p, self._q = p, q = as_order("p", p), as_order("q", q)
         if not p + q:
             raise ValueError("p and q are both 0, which leaves no parameter. Raise one of them.")
         self.names = (*(f"a{i + 1}" for i in range(p)), *(f"b{j + 1}" for j in range(q)))
 
+    def __family__(self) -> Series:
+        return Series(self, self._p, self._q)
+
     def __repr__(self) -> str:
         return f"ARMA({self._p}, {self._q})"
-
-    def _check(self, theta: Array) -> None:
-        for part, quality in ((slice(self._p), "stationary"), (slice(self._p, None), "invertible")):
-            for coefficients in theta[:, part]:
-                c = coefficients
-                while c.size and abs(c[-1]) < 1:  # the Schur-Cohn test
-                    c = (c[:-1] + c[-1] * c[-2::-1]) / (1 - c[-1] ** 2)
-                if c.size:
-                    raise ValueError(
-                        f"({', '.join(self.names[part])}) = {coefficients.tolist()} is not "
-                        f"{quality}. Every root of 1 − Σcᵢzⁱ must lie outside the unit circle."
-                    )
-
-    def _state(self, theta: Array) -> tuple[Array, Array, Array, Array]:
-        """A and B at one length, and F and g of the filter's state: xₜ = εₜ + s₀, s ← Fs + gεₜ."""
-        r = max(self._p, self._q)
-        a, b = (np.pad(c, (0, r - len(c))) for c in (theta[: self._p], theta[self._p :]))
-        return _polynomial(a), _polynomial(b), np.column_stack([a, np.eye(r, r - 1)]), a - b
-
-    def _sample(self, theta: Array, n: int, rng: np.random.Generator) -> Array:
-        from scipy.signal import lfilter
-
-        def series(one: Array) -> Array:
-            A, B, F, g = self._state(one)
-            start = rng.standard_normal(len(g)) @ _stationary(F, g)
-            return lfilter(B, A, rng.standard_normal(n), zi=start)[0]
-
-        return each("sample", series, (n,), theta)
-
-    def _steps(self, theta: Array, x: Array) -> Array:
-        """log p(xₜ | the past), for a real or a complex θ.
-
-        Filtering from rest gives eₜ = εₜ + hₜ·s, where s is the unknown first state. So each
-        prediction is that of a linear regression on the steps before, until hₜ has died away.
-        """
-        from scipy.signal import lfilter
-
-        (A, B, F, g), n = self._state(theta), min(len(x), self._memory(theta.real))
-        r, e = len(g), lfilter(A, B, x)
-        P = np.linalg.solve(np.eye(r * r) - np.kron(F, F), np.outer(g, g).ravel()).reshape(r, r)
-        h = lfilter([1.0], B, np.eye(n, r), axis=0)
-        before = np.concat([np.zeros((1, r)), h[:-1]])
-        gram = np.cumsum(before[:, :, None] * before[:, None, :], axis=0)
-        gain = np.linalg.solve(np.eye(r) + P @ gram, (h @ P)[..., None])[..., 0]
-        variance = np.ones_like(e)
-        variance[:n] += (gain * h).sum(axis=1)
-        e[:n] -= (gain * np.cumsum(before * np.roll(e[:n], 1)[:, None], axis=0)).sum(axis=1)
-        return -(e * e / variance + np.log(variance)) / 2 - LOG_ROOT_2PI
-
-    def _memory(self, theta: Array) -> int:
-        """After so many steps, a value no longer affects the predictions."""
-        radius = min(max(_radius(theta[self._p :]), 0.1), 1 - 1e-12)
-        return 2 * self.dim + math.ceil((1 + self._q / 4) * math.log(_FORGOTTEN, radius))
-
-    def _log_prob(self, theta: Array, data: Array) -> Array:
-        if not data.shape[1]:
-            return np.empty((len(theta), 0))
-        return each("log_prob", self._steps, data.shape[1:], theta, data)
-
-    def _score(self, theta: Array, data: Array) -> Array:
-        def slopes(one: Array, x: Array) -> Array:
-            moved = one + 1j * _IMAGINARY * np.eye(self.dim)
-            return np.column_stack([self._steps(point, x).imag / _IMAGINARY for point in moved])
-
-        if not data.shape[1]:
-            return np.empty((len(theta), 0, self.dim))
-        return each("score", slopes, (data.shape[1], self.dim), theta, data)
-
-    def _context(self, theta: Array, data: Array, rows: Array) -> tuple[Array, Any]:
-        start = max(0, rows.min() - max(map(self._memory, theta)))
-        return data[:, start : rows.max() + 1], rows - start
-
-    def _root(self, theta: Array) -> Root:
-        p, q = self._p, self._q
-
-        def root(one: Array) -> Array:  # the score is εₜ times the delays of ε/A and of −ε/B
-            u, v = _delays([one[:p], one[p:]], max(p, q), chained=False)
-            return np.hstack([u[:, :p], -v[:, :q]])
-
-        def blur(one: Array) -> Array:
-            return np.repeat([_sensitivity(one[:p]), _sensitivity(one[p:])], [p, q])
-
-        R, norms = Root.of(each("fisher", root, (2 * max(p, q), p + q), theta))
-        return Root(R, norms * each("fisher", blur, (p + q,), theta))
-
-    def _excess(self, theta: Array, truth: Array) -> Array:
-        """Columns for e − ε and for ∂e/∂θ, where e = (A/B)x is the error of θ's predictions."""
-        p, q, count = self._p, self._q, self._p + 2 * self._q + 1
-        A, B, A0, B0 = map(_polynomial, (theta[:p], theta[p:], truth[:p], truth[p:]))
-        _, once, twice = _delays([truth[:p], theta[p:], theta[p:]], count, chained=True)
-
-        def apply(columns: Array, polynomial: Array, delay: int = 0) -> Array:
-            return columns[:, delay : delay + len(polynomial)] @ polynomial
-
-        excess = apply(once, np.convolve(A - A0, B0) - np.convolve(B - B0, A0))
-        by_a = [-apply(once, B0, i + 1) for i in range(p)]
-        by_b = [apply(twice, np.convolve(A, B0), j + 1) for j in range(q)]
-        return np.column_stack([excess, *by_a, *by_b])
-
-    def _moments(self, theta: Array, truth: Array) -> Array:
-        shape = (3 * (self._p + 2 * self._q + 1), 1 + self.dim)
-        columns = each("kl", self._excess, shape, theta, truth)
-        return (columns[:, :, :1] * columns).sum(axis=1)
-
-    def _kl(self, theta: Array, truth: Array) -> Array:
-        return self._moments(theta, truth)[:, 0] / 2
-
-    def _kl_grad(self, theta: Array, truth: Array) -> Array:
-        return self._moments(theta, truth)[:, 1:]

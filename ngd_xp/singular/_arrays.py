@@ -1,19 +1,23 @@
 """NumPy arrays on their way in and out. Inside, a batch is one flat leading axis of length B."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .._backend import NUMPY, Array, backend_of, sharded
-from .._checks import as_floats
-from .._network import Layout
+from .._checks import as_count, as_floats, check_size
+from .._errors import TooLargeError
 
 Shape = tuple[int, ...]
 
 EPS = float(np.finfo(np.float64).eps)
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+
+_MOST_PARAMETERS = 10**7  # each has a name, and so many names take most of a gigabyte
+
+quiet = np.errstate(all="ignore")  # a decorator for calls whose results `export` checks
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -26,31 +30,29 @@ def as_array(name: str, value: Any) -> Array:
     return np.asarray(as_floats(name, value, NUMPY, np.float64), dtype=np.float64)
 
 
-def as_vectors(name: str, value: Any, names: Sequence[str]) -> tuple[Array, Shape]:
-    """Parameters (..., dim) as (B, dim), and the shape of their batch."""
-    array, dim = as_array(name, value), len(names)
-    if array.shape[-1:] != (dim,):
-        listed = ", ".join(names[:8]) + (", ..." if dim > 8 else "")
-        raise ValueError(f"{name} must have shape (..., {dim}), for ({listed}); got {array.shape}.")
-    return array.reshape(-1, dim), array.shape[:-1]
+def as_order(name: str, value: Any, least: int = 0) -> int:
+    """A count that sets the number of a model's parameters."""
+    if (count := as_count(name, value, least)) > _MOST_PARAMETERS:
+        raise TooLargeError(f"{name} must be at most {_MOST_PARAMETERS:,}, got {count:,}.")
+    return count
 
 
-def as_examples(value: Any, event: Shape, batch: Shape, name: str = "data") -> tuple[Array, Shape]:
+def make_room(what: str, *shape: int) -> None:
+    check_size(what, shape, "Use fewer examples, or a smaller batch or model.")
+
+
+def as_examples(value: Any, event: Shape, batch: Shape) -> tuple[Array, Shape]:
     """Examples as (1, N, *event) if shared or (B, N, *event), and their rows: (N,) or ()."""
-    data = as_array(name, value)
+    data = as_array("data", value)
     lead = data.shape[: max(data.ndim - len(event), 0)]
     if data.shape[len(lead) :] != event or lead[:-1] not in ((), batch):
         shapes = [", ".join(map(str, (*axes, "N", *event))) for axes in {(): 0, batch: 0}]
         raise ValueError(
-            f"{name} must have shape ({') or ('.join(shapes)}), as the model's event_shape is "
+            f"data must have shape ({') or ('.join(shapes)}), as the model's event_shape is "
             f"{event}; got {data.shape}. Batch axes never broadcast."
         )
+    make_room("The residuals", *batch, *lead[-1:], *event)
     return data.reshape(math.prod(lead[:-1]), math.prod(lead[-1:]), *event), lead[-1:]
-
-
-def layout_of(batch: Shape) -> Layout:
-    """A layout that serves for its batch alone."""
-    return Layout(batch, 1, 1, (), ("W",))
 
 
 def export(what: str, x: Array, *lead: int, axes: int = 1) -> Array:

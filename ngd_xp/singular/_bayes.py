@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._backend import Array
-from ._arrays import LOG_ROOT_2PI, Shape, as_examples, each, export
+from ._arrays import LOG_ROOT_2PI, Shape, as_examples, each, export, make_room
 from ._evidence import Evidence
+from ._model import place_of
 
 if TYPE_CHECKING:
     from ._cone import Cone
@@ -43,11 +44,13 @@ class ConePosterior:
 
         It is a density in ξ and in the uniform probability on ω's sphere, not in the angles.
         """
-        theta, points = self._cone._checked("theta", theta)
+        at = place_of(self._cone, theta)
+        make_room("The densities", *self._batch, *at.batch)
+        xi, mu = at.flat[:, 0], self._cone.mean(at.flat)
         with np.errstate(divide="ignore"):  # Jeffreys' prior is zero at the apex
-            prior = self._evidence.log_prior(theta[:, 0])
-        fit = self._sums @ self._cone._centre(theta).T - self._n * theta[:, 0] ** 2 / 2
-        return (prior + fit - self._log[:, None]).reshape((*self._batch, *points))[()]
+            prior = self._evidence.log_prior(xi)
+        fit = self._sums @ mu.T - self._n * xi**2 / 2
+        return (prior + fit - self._log[:, None]).reshape((*self._batch, *at.batch))[()]
 
     def log_predictive(self, data: Any) -> Array:
         """log ∫p(x; θ)p(θ | data)dθ for each new example x, (..., N): a ratio of evidences."""
@@ -61,10 +64,7 @@ class ConePosterior:
 
         `truth` is one θ. The rounding is absolute, about 1e-15 times `log_evidence`.
         """
-        truth, batch = self._cone._checked("truth", truth)
-        if batch:
-            raise ValueError(f"truth must be one point; got a batch of shape {batch}.")
-        mu = self._cone._centre(truth)[0]
+        mu = self._cone.mean(place_of(self._cone, truth, "truth").one("truth"))
 
         def joint(S: Array) -> float:
             return self._evidence.mean_log(self._n + 1, S[0], math.hypot(*S[1:]), 1.0)

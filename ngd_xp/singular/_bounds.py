@@ -6,63 +6,53 @@ import numpy as np
 
 from .._backend import NUMPY, Array
 from .._checks import as_number
-from .._errors import SingularFisherError, warn_ill_conditioned
-from .._models import factor_dense
-from .._operators import DOUBTFUL, SINGULAR
-from ._arrays import Shape, export, layout_of
-from ._model import Model, Root, check_model
+from .._operators import judge
+from .._status import Cause, Status
+from ._arrays import export
+from ._family import Root
+from ._model import Model, place_of
+from ._place import Place, listed
 
-_REMEDY = "Move away from the singularity, or fix some parameters with a Chart"
+_REMEDY = "move away from the singularity, or fix some parameters with a Chart"
 _INVOLVED = 0.05  # of the largest entry of the direction that has no effect
-_SIX_DIGITS, _THREE_DIGITS = 1e-6, 1e-3
+_ROUNDING = 1e-16  # a relative error times the reciprocal condition that leaves it
 
 
-def _from_scores(model: Model, root: Root, batch: Shape) -> Array:
-    """The error is rounding times R's condition, so the thresholds apply to that, not to G's."""
+def _from_scores(names: tuple[str, ...], root: Root) -> tuple[Array, Status]:
+    """The error is rounding times R's condition, so the verdict is on that, not on G's."""
     sizes = np.where(root.sizes > 0, root.sizes, 1.0)[:, None, :]
-    missing = max(0, model.dim - root.R.shape[1])
+    missing = max(0, len(names) - root.R.shape[1])
     R = np.pad(export("The Fisher matrix", root.R / sizes, axes=0), ((0, 0), (0, missing), (0, 0)))
     _, values, directions = np.linalg.svd(R, full_matrices=False)
-    rcond = np.abs(values[:, -1]) / np.maximum(values[:, 0], 1.0)
-    if rcond.min(initial=1) < DOUBTFUL:
-        worst = int(rcond.argmin())
-        weights = np.abs(directions[worst, -1])
-        involved = [model.names[i] for i in np.flatnonzero(weights > _INVOLVED * weights.max())]
-        subject = f"The Fisher matrix{layout_of(batch).locate(worst)}"
-        size = f"the scores' reciprocal condition is about {rcond[worst]:.0e}"
-        change = f"some change of {', '.join(involved[:8])}{', ...' if involved[8:] else ''}"
-        if rcond[worst] < SINGULAR:
-            raise SingularFisherError(
-                f"{subject} is singular ({size}): {change} has no effect on the model. {_REMEDY}."
-            )
-        warn_ill_conditioned(
-            f"{subject} is ill-conditioned ({size}), so the bound may have few correct digits: "
-            f"{change} has almost no effect. {_REMEDY}."
-        )
-    return (directions / values[..., None] / sizes).mT
+
+    def why(index: int, singular: bool) -> Cause:
+        weights = np.abs(directions[index, -1])
+        involved = [names[i] for i in np.flatnonzero(weights > _INVOLVED * weights.max())]
+        effect = "no effect on the model" if singular else "almost no effect"
+        return Cause(f"some change of {listed(involved)} has {effect}", (_REMEDY,))
+
+    rcond = values[:, -1] / np.maximum(values[:, 0], 1.0)
+    status = judge(NUMPY, rcond, why, measure="the scores' reciprocal condition")
+    return (directions / values[..., None] / sizes).mT, status
 
 
-def _check_rounding(model: Model, theta: Array, batch: Shape) -> None:
-    errors, cause = model._doubt(theta)
-    if (error := errors.max(initial=0)) > _SIX_DIGITS:
-        where = layout_of(batch).locate(int(errors.argmax()))
-        message = f"The bound{where} may have a relative error of {error:.0e}: {cause}."
-        if error > _THREE_DIGITS:
-            raise SingularFisherError(message)
-        warn_ill_conditioned(message)
-
-
-def _inverse_root(model: Model, theta: Any, n_samples: float) -> tuple[Array, Shape]:
+def _inverse_root(at: Place, n_samples: float) -> Array:
     """F with FFᵀ = G⁻¹/n_samples."""
-    check_model(model)
-    (theta, batch), n = model._checked("theta", theta), as_number("n_samples", n_samples)
-    if (root := model._factored(theta)) is not None:
-        F = _from_scores(model, root, batch)
+    n, information = as_number("n_samples", n_samples), at.information()
+    if isinstance(information, Root):
+        F, status = _from_scores(at.family.model.names, information)
     else:
-        (G, sizes), locate = model._information(theta), layout_of(batch).locate
-        F = factor_dense(NUMPY, G, np.zeros(len(G)), locate, sizes=sizes, remedy=_REMEDY).root
-    _check_rounding(model, theta, batch)
-    return F / n**0.5, batch
+        factor, status = information.metric().factor(np.zeros(len(at.flat)))
+        F = factor.root
+    status.report(at.layout, remedy=_REMEDY)
+    errors, cause = at.family.doubt(at.flat)
+
+    def why(index: int, singular: bool) -> Cause:
+        return Cause(f"the bound may have a relative error of {errors[index]:.0e}, as {cause}")
+
+    measure = "with the chart's rounding, reciprocal condition"
+    judge(NUMPY, _ROUNDING / errors, why, measure=measure).report(at.layout)
+    return F / n**0.5
 
 
 def covariance_bound(model: Model, theta: Any, n_samples: float = 1) -> Array:
@@ -95,8 +85,8 @@ def covariance_bound(model: Model, theta: Any, n_samples: float = 1) -> Array:
            [0.  , 2.  ]])
     """
     with np.errstate(all="ignore"):
-        F, batch = _inverse_root(model, theta, n_samples)
-        return export("The bound", F @ F.mT, *batch)
+        F = _inverse_root(at := place_of(model, theta), n_samples)
+        return at.export("The bound", F @ F.mT)
 
 
 def standard_errors(model: Model, theta: Any, n_samples: float = 1) -> Array:
@@ -109,5 +99,5 @@ def standard_errors(model: Model, theta: Any, n_samples: float = 1) -> Array:
     array([1.1   , 6.3698, 6.1227])
     """
     with np.errstate(all="ignore"):
-        F, batch = _inverse_root(model, theta, n_samples)
-        return export("The bound", np.linalg.norm(F, axis=-1), *batch)
+        F = _inverse_root(at := place_of(model, theta), n_samples)
+        return at.export("The bound", np.linalg.norm(F, axis=-1))

@@ -1,18 +1,69 @@
 """A model in other coordinates."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._backend import Array
-from ._arrays import Shape, as_array, each, export
+from ._arrays import Shape, as_array, each, quiet
 from ._differences import differentiate
-from ._model import Model, Root, check_model
+from ._family import Family, Matrix, Root
+from ._model import Model, family_of, place_of
 
 Map = Callable[[Array], Any]
 
 _MISMATCH = 1e-6  # of a column's largest entry
+
+
+@dataclass
+class Charted(Family):
+    """`inner` at θ = forward(α)."""
+
+    inner: Family
+    forward: Map
+    tangents: Map  # T = ∂θ/∂α, (B, inner's dim, dim)
+    rounding: Callable[[Array], tuple[Array, str] | None]  # the chart's own `doubt`
+
+    def sample(self, theta: Array, n: int, rng: np.random.Generator) -> Array:
+        return self.inner.sample(self.forward(theta), n, rng)
+
+    def log_prob(self, theta: Array, data: Array) -> Array:
+        return self.inner.log_prob(self.forward(theta), data)
+
+    def score(self, theta: Array, data: Array) -> Array:
+        return self.inner.score(self.forward(theta), data) @ self.tangents(theta)
+
+    def information(self, theta: Array) -> Root | Matrix:
+        return self.inner.information(self.forward(theta)).pulled_back(self.tangents(theta))
+
+    def kl(self, truth: Array, theta: Array) -> Array:
+        return self.inner.kl(self.forward(truth), self.forward(theta))
+
+    def kl_grad(self, truth: Array, theta: Array) -> Array:
+        gradient = self.inner.kl_grad(self.forward(truth), self.forward(theta))
+        return (gradient[:, None, :] @ self.tangents(theta))[:, 0, :]
+
+    def check(self, theta: Array) -> None:
+        super().check(theta)
+        self.inner.check(self.forward(theta))
+
+    def check_data(self, data: Array) -> None:
+        self.inner.check_data(data)
+
+    def has_zeros(self) -> bool:
+        return self.inner.has_zeros()
+
+    def doubt(self, theta: Array) -> tuple[Array, str]:
+        return self.rounding(theta) or self.inner.doubt(self.forward(theta))
+
+    def context(self, theta: Array, data: Array, rows: Array) -> tuple[Array, Array]:
+        return self.inner.context(self.forward(theta), data, rows)
+
+    def excitation(self, theta: Array, data: Array) -> Array:
+        rows = self.inner.excitation(self.forward(theta), data)
+        return None if rows is None else rows @ self.tangents(theta)[:, None]
 
 
 class Chart(Model):
@@ -61,7 +112,7 @@ class Chart(Model):
         self._maps, self._trusted = maps, False
 
     def _start(self, model: Model, names: Sequence[str]) -> None:
-        check_model(model)
+        family_of(model)
         listed = isinstance(names, Sequence) and not isinstance(names, str)
         if not (listed and names and all(isinstance(name, str) for name in names)):
             raise TypeError(f"names must be a list of strings, one a coordinate; got {names!r}.")
@@ -69,22 +120,25 @@ class Chart(Model):
 
     def to_model(self, alpha: Any) -> Array:
         """The model's θ at these coordinates, (..., model.dim)."""
-        alpha, batch = self._checked("alpha", alpha)
-        return export("theta", self._forward(alpha), *batch)
+        at = place_of(self, alpha, "alpha")
+        return at.export("theta", self._forward(at.flat))
 
     def from_model(self, theta: Any) -> Array:
         """The coordinates of the model's θ, (..., dim)."""
-        theta, batch = self.model._checked("theta", theta)
-        return export("alpha", self._backward(theta), *batch)
+        at = place_of(self.model, theta)
+        return at.export("alpha", self._backward(at.flat))
+
+    def __family__(self) -> Family:
+        return Charted(self, family_of(self.model), self._forward, self._tangents, self._doubt)
 
     def __repr__(self) -> str:
         return f"<Chart {self.names} of {self.model!r}>"
 
+    @quiet
     def _apply(self, role: str, shape: Shape, points: Array) -> Array:
         if (function := self._maps[role]) is None:
             raise NotImplementedError(f"This Chart has no inverse. Build it with {role}=.")
-        with np.errstate(all="ignore"):
-            return as_array(f"The result of {role}", each(role, function, shape, points))
+        return as_array(f"The result of {role}", each(role, function, shape, points))
 
     def _forward(self, alpha: Array) -> Array:
         return self._apply("to_model", (self.model.dim,), alpha)
@@ -93,7 +147,6 @@ class Chart(Model):
         return self._apply("from_model", (self.dim,), theta)
 
     def _tangents(self, alpha: Array) -> Array:
-        """T, (B, model.dim, dim)."""
         T = self._apply("jacobian", (self.model.dim, self.dim), alpha)
         if not self._trusted and len(T):
             slopes, error = differentiate("to_model", lambda a: self._forward(a[None])[0], alpha[0])
@@ -108,50 +161,5 @@ class Chart(Model):
             self._trusted = True
         return T
 
-    def _check(self, theta: Array) -> None:
-        super()._check(theta)
-        self.model._check(self._forward(theta))
-
-    def _examples(self, data: Any, batch: Shape) -> tuple[Array, Shape]:
-        return self.model._examples(data, batch)
-
-    def _sample(self, theta: Array, n: int, rng: np.random.Generator) -> Array:
-        return self.model._call("sample", self._forward(theta), n, rng)
-
-    def _log_prob(self, theta: Array, data: Array) -> Array:
-        return self.model._call("log_prob", self._forward(theta), data)
-
-    def _score(self, theta: Array, data: Array) -> Array:
-        return self.model._call("score", self._forward(theta), data) @ self._tangents(theta)
-
-    def _root(self, theta: Array) -> Root | None:
-        if (root := self.model._factored(self._forward(theta))) is None:
-            return None
-        T = self._tangents(theta)
-        return Root(root.R @ T, (root.sizes[:, None, :] @ np.abs(T))[:, 0, :])
-
-    def _information(self, theta: Array) -> tuple[Array, Array]:
-        if (root := self._root(theta)) is not None:
-            return root.R.mT @ root.R, root.sizes * np.linalg.norm(root.R, axis=1)
-        (G, sizes), T = self.model._information(self._forward(theta)), self._tangents(theta)
-        G = T.mT @ G @ T
-        return (G + G.mT) / 2, (sizes[:, None, :] @ T**2)[:, 0, :]
-
-    def _fisher(self, theta: Array) -> Array:
-        return self._information(theta)[0]
-
-    def _doubt(self, theta: Array) -> tuple[Array, str]:
-        return self.model._doubt(self._forward(theta))
-
-    def _kl(self, theta: Array, truth: Array) -> Array:
-        return self.model._call("kl", self._forward(theta), self._forward(truth))
-
-    def _kl_grad(self, theta: Array, truth: Array) -> Array:
-        gradient = self.model._call("kl_grad", self._forward(theta), self._forward(truth))
-        return (gradient[:, None, :] @ self._tangents(theta))[:, 0, :]
-
-    def _context(self, theta: Array, data: Array, rows: Array) -> tuple[Array, Any]:
-        return self.model._context(self._forward(theta), data, rows)
-
-    def _excitation(self, theta: Array, data: Array) -> Array:
-        return self.model._excitation(self._forward(theta), data) @ self._tangents(theta)[:, None]
+    def _doubt(self, alpha: Array) -> tuple[Array, str] | None:
+        return None

@@ -1,16 +1,18 @@
 """The cone model, the simplest with a singularity."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._backend import Array
 from .._checks import as_count, as_number
-from ._arrays import Shape, as_array, export
+from ._arrays import Shape, as_array, as_order, export, make_room
 from ._bayes import ConePosterior
 from ._evidence import Evidence
 from ._gaussian import GaussianMean
+from ._model import Model
 
 
 def _on_sphere(cosines: Array, sines: Array) -> Array:
@@ -18,7 +20,38 @@ def _on_sphere(cosines: Array, sines: Array) -> Array:
     return np.concat([ones, np.cumprod(sines, axis=-1)], -1) * np.concat([cosines, ones], -1)
 
 
-class Cone(GaussianMean):
+@dataclass
+class Conical(GaussianMean):
+    c: float
+    d: int
+
+    def _axis(self, theta: Array) -> Array:
+        omega = _on_sphere(np.cos(theta[:, 1:]), np.sin(theta[:, 1:]))
+        return np.concat([np.ones_like(theta[:, :1]), self.c * omega], axis=1) / math.hypot(
+            1, self.c
+        )
+
+    def centre(self, theta: Array) -> Array:
+        return theta[:, :1] * self._axis(theta)
+
+    def slopes(self, theta: Array) -> Array:
+        make_room("The mean's slopes", *theta.shape, self.d + 2)
+        cos, sin, own = np.cos(theta[:, None, 1:]), np.sin(theta[:, None, 1:]), np.eye(self.d) > 0
+        turned = np.triu(_on_sphere(np.where(own, -sin, cos), np.where(own, cos, sin)))
+        slopes = np.zeros((*theta.shape, self.d + 2))
+        slopes[:, 0] = self._axis(theta)
+        slopes[:, 1:, 1:] = theta[:, :1, None] * self.c / math.hypot(1, self.c) * turned
+        return slopes
+
+    def sizes(self, theta: Array, slopes: Array) -> Array:
+        # A sine is known only to the rounding of its angle, so that θᵢ = π counts as a pole.
+        blur = np.abs(theta[:, 1:-1] / np.sin(theta[:, 1:-1]))
+        sizes = np.linalg.norm(slopes, axis=-1)
+        sizes[:, 2:] *= np.maximum.accumulate(np.nan_to_num(blur, nan=1.0), axis=1)
+        return sizes
+
+
+class Cone(Model):
     """x ~ N(ξa, I) in d + 2 dimensions, with a = (1, cω)/√(1 + c²) and ω on the sphere S^d.
 
     θ = (ξ, θ₁, …, θ_d), all real, and ω = (cos θ₁, sin θ₁ cos θ₂, …, sin θ₁ ⋯ sin θ_d). G is
@@ -40,15 +73,15 @@ class Cone(GaussianMean):
     """
 
     def __init__(self, c: float = 1.0, d: int = 1) -> None:
-        self._c, self._d = c, d = as_number("c", c), as_count("d", d, least=1)
+        self._c, self._d = c, d = as_number("c", c), as_order("d", d, least=1)
         self._length = math.hypot(1, c)
         self.names = ("xi", *(f"theta{i}" for i in range(1, d + 1)))
         self.event_shape = (d + 2,)
 
     def mean(self, theta: Any) -> Array:
         """μ = ξa, (..., d + 2)."""
-        theta, batch = self._checked("theta", theta)
-        return export("The mean", self._centre(theta), *batch)
+        at = self._at(theta)
+        return at.export("The mean", self.__family__().centre(at.flat))
 
     def fit(self, data: Any) -> Array:
         """The maximum-likelihood θ for data (..., N, d + 2): the point nearest to their mean.
@@ -106,6 +139,9 @@ class Cone(GaussianMean):
         )
         return before - new, before - old
 
+    def __family__(self) -> Conical:
+        return Conical(self, self._c, self._d)
+
     def __repr__(self) -> str:
         return f"Cone({self._c}, {self._d})"
 
@@ -116,25 +152,3 @@ class Cone(GaussianMean):
                 f"data must have shape (..., N, {self._d + 2}) with N ≥ 1; got {data.shape}."
             )
         return data.sum(axis=-2).reshape(-1, self._d + 2), data.shape[-2], data.shape[:-2]
-
-    def _axis(self, theta: Array) -> Array:
-        omega = _on_sphere(np.cos(theta[:, 1:]), np.sin(theta[:, 1:]))
-        return np.concat([np.ones_like(theta[:, :1]), self._c * omega], axis=1) / self._length
-
-    def _centre(self, theta: Array) -> Array:
-        return theta[:, :1] * self._axis(theta)
-
-    def _slopes(self, theta: Array) -> Array:
-        cos, sin, own = np.cos(theta[:, None, 1:]), np.sin(theta[:, None, 1:]), np.eye(self._d) > 0
-        turned = np.triu(_on_sphere(np.where(own, -sin, cos), np.where(own, cos, sin)))
-        slopes = np.zeros((*theta.shape, self._d + 2))
-        slopes[:, 0] = self._axis(theta)
-        slopes[:, 1:, 1:] = theta[:, :1, None] * self._c / self._length * turned
-        return slopes
-
-    def _sizes(self, theta: Array, slopes: Array) -> Array:
-        # A sine is known only to the rounding of its angle, so that θᵢ = π counts as a pole.
-        blur = np.abs(theta[:, 1:-1] / np.sin(theta[:, 1:-1]))
-        sizes = np.linalg.norm(slopes, axis=-1)
-        sizes[:, 2:] *= np.maximum.accumulate(np.nan_to_num(blur, nan=1.0), axis=1)
-        return sizes

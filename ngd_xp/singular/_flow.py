@@ -4,30 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import NUMPY, Array
-from .._checks import as_number
-from .._models import factor_dense
-from ..dynamics._integrate import FlowResult, OutsideDomainError, integrate
-from ..dynamics._population import check_natural
-from ._arrays import Shape, each, export, layout_of
+from .._backend import Array
+from ..dynamics._field import field_at, flow_from
+from ..dynamics._integrate import FlowResult, OutsideDomainError
+from ._arrays import each, export, make_room
 from ._differences import differentiate
-from ._model import Model, check_model
+from ._model import Model, place_of
+from ._place import Place
 
 
-def _field(model: Model, theta: Array, truth: Array, damping: float | None, batch: Shape) -> Array:
-    """∇L, or (G + λI)⁻¹∇L if there is a λ, (B, dim)."""
-    with np.errstate(all="ignore"):
-        gradient = model._call("kl_grad", theta, truth)
-        if damping is None:
-            return gradient
-        (G, sizes), locate = model._information(theta), layout_of(batch).locate
-        factor = factor_dense(NUMPY, G, np.full(len(G), damping), locate, sizes=sizes)
-        return factor.solve(gradient[:, None, :])[:, 0, :]
-
-
-def _damping(natural: Any, damping: Any) -> float | None:
-    check_natural(natural, damping)
-    return as_number("damping", damping, zero=True) if natural else None
+def _inside(point: Place) -> Array:
+    for fault in point.faults.values():
+        raise OutsideDomainError(fault)
+    return point.flat
 
 
 def mean_field(
@@ -59,10 +48,10 @@ def mean_field(
     >>> mean_field(Cone(), [0.1, np.pi / 2], truth=[1.0, 0.0], natural=True)
     array([-0.4, 10. ])
     """
-    check_model(model)
-    theta, truth, batch = model._checked_pair(theta, truth)
-    field = _field(model, theta, truth, _damping(natural, damping), batch)
-    return export("The field", field, *batch)
+    truth = (at := place_of(model, theta)).truth(truth)
+    with np.errstate(all="ignore"):
+        field = field_at(at, lambda point: at.family.kl_grad(truth, point.flat), natural, damping)
+    return at.export("The field", field)
 
 
 def flow(
@@ -107,29 +96,16 @@ def flow(
     >>> path.stopped, path.times.round(1)
     (True, array([0. , 7.8]))
     """
-    check_model(model)
-    (theta, truth, batch), ridge = model._checked_pair(theta, truth), _damping(natural, damping)
-    if batch:
-        raise ValueError(
-            f"flow needs one theta, but got a batch of shape {batch}. Call it for each, or take "
-            "your own steps along mean_field."
+    truth = (at := place_of(model, theta)).truth(truth)
+    with np.errstate(all="ignore"):
+        return flow_from(
+            at,
+            lambda point: export("The divergence", at.family.kl(truth, _inside(point)), axes=0),
+            lambda point: at.family.kl_grad(truth, _inside(point)),
+            natural,
+            damping,
+            *(times, stop_loss, tol, max_steps),
         )
-
-    def check(point: Array) -> None:
-        for fault in model._faults(point[None]).values():
-            raise OutsideDomainError(fault)
-
-    def velocity(point: Array) -> Array:
-        check(point)
-        return _field(model, point[None], truth, ridge, ())[0]
-
-    def loss(point: Array) -> float:
-        check(point)
-        with np.errstate(all="ignore"):
-            return float(export("The divergence", model._call("kl", point[None], truth)))
-
-    start = theta[0].copy()
-    return integrate(velocity, loss, start, times, stop_loss, tol, max_steps, natural=natural)
 
 
 def loss_hessian(model: Model, theta: Any, *, truth: Any) -> Array:
@@ -145,16 +121,16 @@ def loss_hessian(model: Model, theta: Any, *, truth: Any) -> Array:
     array([[1. , 0. ],
            [0. , 0.8]])
     """
-    check_model(model)
-    theta, truth, batch = model._checked_pair(theta, truth)
+    truth = (at := place_of(model, theta)).truth(truth)
+    make_room("The Hessian", *at.batch, model.dim, model.dim)
 
     def hessian(point: Array, true: Array) -> Array:
         def gradient(moved: Array) -> Array:
-            model._check(moved[None])
+            at.family.check(moved[None])
             # The 1 tells the differences that the rounding of a vanishing gradient is absolute.
-            return np.append(model._call("kl_grad", moved[None], true[None])[0], 1.0)
+            return np.append(at.family.kl_grad(true[None], moved[None])[0], 1.0)
 
         return differentiate("kl_grad", gradient, point)[0][:-1]
 
-    H = each("loss_hessian", hessian, (model.dim, model.dim), theta, truth)
-    return export("The Hessian", (H + H.mT) / 2, *batch)
+    H = each("loss_hessian", hessian, (model.dim, model.dim), at.flat, truth)
+    return at.export("The Hessian", (H + H.mT) / 2)

@@ -1,13 +1,12 @@
 """Let the optimizers and the training loop of networks learn any model."""
 
 import copy
-import functools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from .._backend import NUMPY, Array
+from .._backend import Array
 from .._errors import DivergenceError
 from .._network import Evaluation
 from .._train import TrainResult
@@ -16,8 +15,10 @@ from .._train._run import _WINDOW, _WORSE_ONLINE, Plan, Run, _reason, per_networ
 from .._train._train import make_plan, wants_whole_table
 from ..optim import Optimizer
 from ..optim._objective import Examples
-from ._arrays import EPS, Shape, export, layout_of, picked
-from ._model import Model, check_model
+from ._arrays import EPS, export, picked
+from ._family import Family
+from ._model import Model, family_of
+from ._place import Place
 
 _ALL = slice(None)
 # A rise of so many nats is no rounding error, or no noise of minibatches.
@@ -51,45 +52,22 @@ class LearnResult:
     state: Any = field(default=None, repr=False)
 
 
-class _Point:
-    """A model at a batch of θ, in the guise of a network."""
+@dataclass(frozen=True)
+class _Point(Place):
+    """A place that learning has reached, which may be outside the domain."""
 
-    backend, dtype = NUMPY, np.dtype(np.float64)
-
-    def __init__(self, model: Model, theta: Array, batch: Shape, start: Array) -> None:
-        self.model, self.theta, self._start, self.layout = model, theta, start, layout_of(batch)
-
-    @property
-    def flat(self) -> Array:
-        return self.theta
-
-    @property
-    def parameters(self) -> Array:
-        return self.theta.reshape(*self.layout.batch, self.model.dim).copy()
-
-    def with_parameters(self, theta: Any) -> "_Point":
-        return self.with_flat(np.array(theta, dtype=np.float64))
-
-    def with_flat(self, theta: Array) -> "_Point":
-        return _Point(self.model, theta.reshape(self.theta.shape), self.layout.batch, self._start)
-
-    @functools.cached_property
-    def faults(self) -> dict[int, str]:
-        try:
-            self.model._check(self.theta)
-        except ValueError:
-            return self.model._faults(self.theta)
-        return {}
+    start: Array = None
 
     @property
     def inside(self) -> Array:
         """θ, with the start in place of each member that is outside the domain."""
-        theta, outside = self.theta.copy(), list(self.faults)
-        theta[outside] = self._start[outside]
+        theta, outside = self.flat.copy(), list(self.faults)
+        theta[outside] = self.start[outside]
         return theta
 
     def _information(self, noise_std: float) -> tuple[Array, Array]:
-        return self.model._information(self.inside)
+        metric = self.with_flat(self.inside).information().metric()
+        return metric.matrices, metric.terms
 
 
 class _Likelihood(Examples):
@@ -107,24 +85,24 @@ class _Likelihood(Examples):
         some._chosen, some.rows, some._net = rows, rows.shape[1], None
         return some
 
-    def _view(self, model: Model, theta: Array, runs: slice = _ALL) -> tuple[Array, Any]:
+    def _view(self, model: Family, theta: Array, runs: slice = _ALL) -> tuple[Array, Any]:
         data, rows = (
             x if x is None or len(x) == 1 else x[runs] for x in (self._data, self._chosen)
         )
-        return (data, None) if rows is None else model._context(theta[runs], data, rows)
+        return (data, None) if rows is None else model.context(theta[runs], data, rows)
 
-    def _means(self, model: Model, theta: Array, slopes: bool, runs: slice = _ALL) -> Evaluation:
+    def _means(self, model: Family, theta: Array, slopes: bool, runs: slice = _ALL) -> Evaluation:
         (data, at), theta = self._view(model, theta, runs), theta[runs]
-        loss = -picked(model._call("log_prob", theta, data), at).mean(axis=1)
-        gradient = -picked(model._call("score", theta, data), at).mean(axis=1) if slopes else None
+        loss = -picked(model.log_prob(theta, data), at).mean(axis=1)
+        gradient = -picked(model.score(theta, data), at).mean(axis=1) if slopes else None
         return Evaluation(loss, None, gradient)
 
     def _evaluate(self, net: _Point, slopes: bool) -> Evaluation:
-        model, theta, faults = net.model, net.inside, dict(net.faults)
+        model, theta, faults = net.family, net.inside, dict(net.faults)
         try:
             answer = self._means(model, theta, slopes)
         except ValueError:  # a user's model may mark its domain in this way
-            if net.theta is net._start:
+            if net.flat is net.start:
                 raise
             answer = Evaluation(np.empty(len(theta)), None, np.zeros_like(theta))
             for i in range(len(theta)):
@@ -140,26 +118,28 @@ class _Likelihood(Examples):
 
     def scores(self, net: _Point) -> Array:
         theta = net.inside
-        data, at = self._view(net.model, theta)
-        rows = picked(net.model._excitation(theta, data), at) / self.rows**0.5
-        rows = rows.reshape(len(theta), -1, net.model.dim)
+        data, at = self._view(net.family, theta)
+        if (rows := net.family.excitation(theta, data)) is None:
+            rows = net.family.score(theta, data)
+        rows = picked(rows, at) / self.rows**0.5
+        rows = rows.reshape(len(theta), -1, theta.shape[1])
         return np.linalg.qr(rows, mode="r") if rows.shape[1] > rows.shape[2] else rows
 
     def obstacle(self, net: _Point, run: int, tol: float) -> str | None:
         """Why a run whose loss is flat is not at a minimum, by a Newton step in each parameter."""
-        model, theta = net.model, net.theta[run : run + 1]
+        model, theta = net.family, net.flat[run : run + 1]
         data = self._data[run : run + 1] if len(self._data) > 1 else self._data
-        scores = model._call("score", theta, data)[0]
-        level, slopes = model._call("log_prob", theta, data).mean(), scores.mean(axis=0)
+        scores = model.score(theta, data)[0]
+        level, slopes = model.log_prob(theta, data).mean(), scores.mean(axis=0)
         steps, reach = slopes / (scores**2).mean(axis=0), _PROBE * np.maximum(np.abs(theta[0]), 1)
         tol, stall = max(tol, 8 * EPS * abs(level)), None
         for i in np.flatnonzero(steps * slopes > 2 * tol):
-            moved, named = theta.copy(), f"{model.names[i]} = {theta[0, i]:.3g}"
+            moved, named = theta.copy(), f"{model.model.names[i]} = {theta[0, i]:.3g}"
             moved[0, i] += np.clip(steps[i], -reach[i], reach[i])
             limit = "the loss is not finite"
             try:
-                model._check(moved)
-                gain = model._call("log_prob", moved, data).mean() - level
+                model.check(moved)
+                gain = model.log_prob(moved, data).mean() - level
             except ValueError as error:
                 gain, limit = np.nan, str(error).partition(", got ")[0].rstrip(".")
             if not np.isfinite(gain):
@@ -274,13 +254,11 @@ def learn(
     >>> learn(mixture, [0.5, -1.0, 1.0], data).parameters.round(1)
     array([ 0.3, -2. ,  2. ])
     """
-    check_model(model)
-    theta, batch = model._checked("theta", theta)
-    examples = _Likelihood(model._examples(data, batch)[0])
-    if not (examples.rows and len(theta)):
+    at = Place.checked(family_of(model), theta)
+    examples = _Likelihood(at.examples(data)[0])
+    if not (examples.rows and len(at.flat)):
         raise ValueError("theta and data must not be empty. Pass a start, and some examples.")
-    theta = theta.copy()
-    start = _Point(model, theta, batch, theta)
+    start = _Point(at.family, theta := at.flat.copy(), at.layout, theta)
     plan, resumed = make_plan(
         start, optimizer, batch_size, epochs, tol, shuffle, rng, state, progress, streamed=False
     )

@@ -1,14 +1,15 @@
 """The mixture of unit Gaussians on the line."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from .._backend import Array
-from .._checks import as_count
-from ._arrays import LOG_ROOT_2PI, gap, log_sum_exp
+from ._arrays import LOG_ROOT_2PI, as_order, gap, log_sum_exp, make_room
 from ._chart import Chart
-from ._model import Model, Root
+from ._family import Family, Root
+from ._model import Model
 from ._weights import Logits, Separation, all_weights, check_weights
 
 # The trapezoid rule's error falls as exp(−2π²/(step·spread)), for means that span `spread`.
@@ -20,6 +21,74 @@ def _offsets(reach: float, step: float) -> tuple[Array, Array]:
     """The trapezoid rule for N(0, 1)."""
     z = step * np.arange(-math.ceil(reach / step), math.ceil(reach / step) + 1)
     return z, math.log(step) - z**2 / 2 - LOG_ROOT_2PI
+
+
+@dataclass
+class Mixture(Family):
+    k: int
+
+    def _split(self, theta: Array, points: int = 1) -> tuple[Array, Array]:
+        """The weights and the means, each (k, B, 1), for a call at so many points."""
+        make_room("The components' terms", k := self.k, len(theta), points)
+        return all_weights(theta[:, : k - 1]).T[..., None], theta[:, k - 1 :].T[..., None]
+
+    def check(self, theta: Array) -> None:
+        super().check(theta)
+        check_weights(self.model.names, theta[:, : self.k - 1])
+
+    def sample(self, theta: Array, n: int, rng: np.random.Generator) -> Array:
+        v, w = self._split(theta, n)
+        chosen = (rng.random((len(theta), n)) >= np.cumsum(v[:-1], axis=0)).sum(axis=0)
+        return np.take_along_axis(w[..., 0].T, chosen, axis=1) + rng.standard_normal(chosen.shape)
+
+    def log_prob(self, theta: Array, data: Array) -> Array:
+        v, w = self._split(theta, data.shape[1])
+        return log_sum_exp(np.log(v) - (data - w) ** 2 / 2, 0) - LOG_ROOT_2PI
+
+    def score(self, theta: Array, data: Array) -> Array:
+        # Each entry is right to its own last digits, however close the means are.
+        v, w = self._split(theta, data.shape[1])
+        likeliest = np.argmax(np.log(v) - (data - w) ** 2 / 2, axis=0)
+        anchor = np.take_along_axis(w[..., 0].T, likeliest, axis=1)
+
+        def log_ratio(base: Array) -> Array:
+            return (w - base) * ((data - w) + (data - base)) / 2
+
+        ratios = np.exp(log_ratio(anchor))
+        ratios /= (v * ratios).sum(axis=0)  # φⱼ/p
+        by_weight = gap(ratios[:1], ratios[1:], log_ratio(w[0])[1:])
+        return np.moveaxis(np.concat([by_weight, v * ratios * (data - w)]), 0, -1)
+
+    def information(self, theta: Array) -> Root:
+        v, w = self._split(theta)
+        # The score of a light weight has its mass beyond that component's mean.
+        tail = np.minimum(np.ptp(w, axis=0), np.sqrt(-np.log(v.min(axis=0)))).max(initial=0)
+        z, log_weights = _offsets(_REACH + min(tail, _MOST_TAIL), _STEP)
+        make_room("The weighted scores", len(theta), self.k * len(z), theta.shape[1])
+        centred = theta.copy()
+        centred[:, self.k - 1 :] -= w[0]
+        blocks, w = [], w - w[0]
+        for x in w + z:  # the rule about wⱼ takes the share φⱼ/Σφ of the integral
+            logs = -((x - w) ** 2) / 2
+            density = log_sum_exp(np.log(v) + logs, 0) - log_sum_exp(logs, 0) + log_weights
+            blocks.append(np.exp(density / 2)[..., None] * self.score(centred, x))
+        return Root.of(np.concat(blocks, axis=1))
+
+    def _under(self, truth: Array, theta: Array) -> tuple[Array, Array]:
+        """Points and weights, (B, M), for means under the truth of functions of p(θ)."""
+        (v, w), spread = self._split(truth), np.ptp(theta[:, self.k - 1 :], axis=1).max(initial=1)
+        z, log_weights = _offsets(_REACH, _STEP / math.ceil(min(spread / _SPREAD, _MOST_REFINED)))
+        make_room("The quadrature", self.k, len(theta), self.k * len(z))
+        return np.concat(w + z, axis=1), np.concat(v * np.exp(log_weights), axis=1)
+
+    def kl(self, truth: Array, theta: Array) -> Array:
+        x, weights = self._under(truth, theta)
+        ratio = self.log_prob(truth, x) - self.log_prob(theta, x)
+        return np.maximum(np.vecdot(weights, ratio), 0.0)
+
+    def kl_grad(self, truth: Array, theta: Array) -> Array:
+        x, weights = self._under(truth, theta)
+        return -(weights[:, None, :] @ self.score(theta, x))[:, 0, :]
 
 
 class GaussianMixture(Model):
@@ -44,7 +113,7 @@ class GaussianMixture(Model):
     """
 
     def __init__(self, k: int = 2) -> None:
-        self._k = k = as_count("k", k, least=1)
+        self._k = k = as_order("k", k, least=1)
         weights = ["v"] if k == 2 else [f"v{j}" for j in range(2, k + 1)]
         self.names = (*weights, *(f"w{j}" for j in range(1, k + 1)))
 
@@ -70,65 +139,8 @@ class GaussianMixture(Model):
         """
         return Logits(self, self._k - 1)
 
+    def __family__(self) -> Mixture:
+        return Mixture(self, self._k)
+
     def __repr__(self) -> str:
         return f"GaussianMixture({self._k})"
-
-    def _split(self, theta: Array) -> tuple[Array, Array]:
-        """The weights and the means, each (k, B, 1)."""
-        k = self._k
-        return all_weights(theta[:, : k - 1]).T[..., None], theta[:, k - 1 :].T[..., None]
-
-    def _check(self, theta: Array) -> None:
-        check_weights(self.names, theta[:, : self._k - 1])
-
-    def _sample(self, theta: Array, n: int, rng: np.random.Generator) -> Array:
-        v, w = self._split(theta)
-        chosen = (rng.random((len(theta), n)) >= np.cumsum(v[:-1], axis=0)).sum(axis=0)
-        return np.take_along_axis(w[..., 0].T, chosen, axis=1) + rng.standard_normal(chosen.shape)
-
-    def _log_prob(self, theta: Array, data: Array) -> Array:
-        v, w = self._split(theta)
-        return log_sum_exp(np.log(v) - (data - w) ** 2 / 2, 0) - LOG_ROOT_2PI
-
-    def _score(self, theta: Array, data: Array) -> Array:
-        # Each entry is right to its own last digits, however close the means are.
-        v, w = self._split(theta)
-        likeliest = np.argmax(np.log(v) - (data - w) ** 2 / 2, axis=0)
-        anchor = np.take_along_axis(w[..., 0].T, likeliest, axis=1)
-
-        def log_ratio(base: Array) -> Array:
-            return (w - base) * ((data - w) + (data - base)) / 2
-
-        ratios = np.exp(log_ratio(anchor))
-        ratios /= (v * ratios).sum(axis=0)  # φⱼ/p
-        by_weight = gap(ratios[:1], ratios[1:], log_ratio(w[0])[1:])
-        return np.moveaxis(np.concat([by_weight, v * ratios * (data - w)]), 0, -1)
-
-    def _root(self, theta: Array) -> Root:
-        v, w = self._split(theta)
-        # The score of a light weight has its mass beyond that component's mean.
-        tail = np.minimum(np.ptp(w, axis=0), np.sqrt(-np.log(v.min(axis=0)))).max(initial=0)
-        z, log_weights = _offsets(_REACH + min(tail, _MOST_TAIL), _STEP)
-        centred = theta.copy()
-        centred[:, self._k - 1 :] -= w[0]
-        blocks, w = [], w - w[0]
-        for x in w + z:  # the rule about wⱼ takes the share φⱼ/Σφ of the integral
-            logs = -((x - w) ** 2) / 2
-            density = log_sum_exp(np.log(v) + logs, 0) - log_sum_exp(logs, 0) + log_weights
-            blocks.append(np.exp(density / 2)[..., None] * self._score(centred, x))
-        return Root.of(np.concat(blocks, axis=1))
-
-    def _under(self, truth: Array, theta: Array) -> tuple[Array, Array]:
-        """Points and weights, (B, M), for means under the truth of functions of p(θ)."""
-        (v, w), spread = self._split(truth), np.ptp(theta[:, self._k - 1 :], axis=1).max(initial=1)
-        z, log_weights = _offsets(_REACH, _STEP / math.ceil(min(spread / _SPREAD, _MOST_REFINED)))
-        return np.concat(w + z, axis=1), np.concat(v * np.exp(log_weights), axis=1)
-
-    def _kl(self, theta: Array, truth: Array) -> Array:
-        x, weights = self._under(truth, theta)
-        ratio = self._log_prob(truth, x) - self._log_prob(theta, x)
-        return np.maximum(np.vecdot(weights, ratio), 0.0)
-
-    def _kl_grad(self, theta: Array, truth: Array) -> Array:
-        x, weights = self._under(truth, theta)
-        return -(weights[:, None, :] @ self._score(theta, x))[:, 0, :]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from .._checks import as_count, as_number
 from .._fisher import fisher
 from .._network import Data, Parts, Perceptron, Tangent, check_network
 from ..dynamics import draw, mean_field, population_loss
-from ._arrays import LOG_ROOT_2PI, as_array, export
+from ._arrays import LOG_ROOT_2PI, Shape, as_array, export, make_room
+from ._family import Family, Matrix
 from ._model import Model
 
 _ODD = ("tanh", "bipolar", "erf")
@@ -26,6 +28,58 @@ def _check_single(net: Any) -> None:
             f"net must be one network; got a batch of shape {net.layout.batch}. Give the batch "
             "axes to theta."
         )
+
+
+@dataclass
+class Regression(Family):
+    net: Perceptron
+    sigma: float
+
+    def network(self, theta: Array, batch: Shape | None = None) -> Perceptron:
+        """By default it has one batch axis, or none for one θ, which is quicker."""
+        net, batch = self.net, theta.shape[: len(theta) != 1] if batch is None else batch
+        if batch:
+            given = (net.W, net.a, net.b, net.c)
+            W, *rest = (x if x is None else np.broadcast_to(x, (*batch, *x.shape)) for x in given)
+            net = Perceptron(W, *rest, activation=net.activation, frozen=net.frozen)
+        return net.with_flat(theta)
+
+    def sample(self, theta: Array, n: int, rng: np.random.Generator) -> Array:
+        x, y = draw(self.network(theta, theta.shape[:1]), n, self.sigma, rng)
+        return np.concat([x, y.reshape(len(theta), n, self.net.layout.p)], axis=-1)
+
+    def _table(self, theta: Array, data: Array) -> tuple[Perceptron, Data]:
+        n = self.net.layout.n
+        return self.network(theta), Data(NUMPY, data[..., :n], data[..., n:])
+
+    def _residuals(self, theta: Array, data: Array) -> Array:
+        net, table = self._table(theta, data)
+        return (table.z - table.outputs(net.parts, net.activation)) / self.sigma
+
+    def excitation(self, theta: Array, data: Array) -> Array:
+        """The outputs' Jacobian, over σ."""
+        net, table = self._table(theta, data)
+        make_room("The Jacobian", *(shape := (*theta.shape, net.layout.p, table.rows)))
+        columns = Tangent(table, net.parts, net.activation, net.layout).columns().reshape(shape)
+        return columns.transpose(0, 3, 2, 1) * (table.rows**0.5 / self.sigma)
+
+    def log_prob(self, theta: Array, data: Array) -> Array:
+        r = self._residuals(theta, data)
+        return -np.vecdot(r, r) / 2 - r.shape[-1] * (LOG_ROOT_2PI + math.log(self.sigma))
+
+    def score(self, theta: Array, data: Array) -> Array:
+        return (self.excitation(theta, data) * self._residuals(theta, data)[..., None]).sum(axis=2)
+
+    def information(self, theta: Array) -> Matrix:
+        G = fisher(self.network(theta), self.sigma).to_dense()
+        return Matrix.of(G.reshape(*theta.shape, theta.shape[1]))
+
+    def kl(self, truth: Array, theta: Array) -> Array:
+        return np.ravel(population_loss(self.network(theta), self.network(truth))) / self.sigma**2
+
+    def kl_grad(self, truth: Array, theta: Array) -> Array:
+        field = mean_field(self.network(theta), self.network(truth), noise_std=self.sigma)
+        return field.reshape(theta.shape)
 
 
 class PerceptronModel(Model):
@@ -65,8 +119,8 @@ class PerceptronModel(Model):
 
     def network(self, theta: Any) -> Perceptron:
         """The network at θ, or the batch of them."""
-        theta, batch = self._checked("theta", theta)
-        return self._build(theta, batch)
+        at = self._at(theta)
+        return self.__family__().network(at.flat.copy(), at.batch)
 
     def singular_distances(self, theta: Any) -> dict[str, Array]:
         """The Euclidean distance, (...), from θ to each piece of the singular set.
@@ -81,13 +135,13 @@ class PerceptronModel(Model):
         >>> [piece for piece, x in pair.singular_distances([2, -2, 0, 1]).items() if x == 0]
         ['a1 = 0', 'w1 = -w2']
         """
-        net, (theta, batch) = self._net, self._checked("theta", theta)
+        net, at = self._net, self._at(theta)
         if net.activation not in _ODD or net.a is None or {"W", "a", "b"} & set(net.frozen):
             raise ValueError(
                 f"The singular set is listed for an activation among {_ODD}, with W, a and any b "
                 f"trained; got {net!r}. Look at the eigenvalues of fisher(theta) instead."
             )
-        W, a, b, _ = self._build(theta).parts
+        W, a, b, _ = self.__family__().network(at.flat).parts
         units = np.concat([W, b[..., None]], axis=-1)
         pieces: dict[str, Array] = {}
         for i in range(W.shape[1]):
@@ -95,7 +149,7 @@ class PerceptronModel(Model):
         for i, j in itertools.combinations(range(W.shape[1]), 2):
             pieces[f"w{i + 1} = w{j + 1}"] = (units[:, i] - units[:, j]) / math.sqrt(2)
             pieces[f"w{i + 1} = -w{j + 1}"] = (units[:, i] + units[:, j]) / math.sqrt(2)
-        return {key: export(key, np.linalg.norm(x, axis=-1), *batch) for key, x in pieces.items()}
+        return {key: at.export(key, np.linalg.norm(x, axis=-1)) for key, x in pieces.items()}
 
     def critical_line(self, narrow: Perceptron, shares: Any, unit: int = 0) -> Array:
         """The θ that split one unit of `narrow` in two, with output weights λa and (1 − λ)a.
@@ -139,6 +193,7 @@ class PerceptronModel(Model):
         if as_count("unit", unit) >= theirs.m:
             raise ValueError(f"unit must be below narrow's {theirs.m} units, got {unit}.")
         shares, order = as_array("shares", shares), [*range(theirs.m), unit]
+        make_room("The line", *shares.shape, self.dim)
         W, a, b, c = (np.repeat(x.astype(float), shares.size, axis=0) for x in narrow.parts)
         a = a[:, order]
         a[:, unit] *= shares.reshape(-1, 1)
@@ -146,58 +201,8 @@ class PerceptronModel(Model):
         theta = ours.join(NUMPY, Parts(W[:, order], a, b[:, order], c))
         return export("The line", theta, *shares.shape)
 
+    def __family__(self) -> Regression:
+        return Regression(self, self._net, self._sigma)
+
     def __repr__(self) -> str:
         return f"PerceptronModel({self._net!r}, noise_std={self._sigma})"
-
-    def _build(self, theta: Array, batch: tuple[int, ...] | None = None) -> Perceptron:
-        net, layout, batch = self._net, self._net.layout, (len(theta),) if batch is None else batch
-        parts = net.parts._replace(**layout.split(NUMPY, theta))
-        shapes = (layout.m, layout.n), (layout.m, *layout.outputs), (layout.m,), layout.outputs
-        W, a, b, c = (
-            np.broadcast_to(x, (len(theta), *x.shape[1:])).reshape((*batch, *shape))
-            if name in net._given
-            else None
-            for name, x, shape in zip(Parts._fields, parts, shapes, strict=True)
-        )
-        assert W is not None
-        return Perceptron(W.mT, a, b, c, activation=net.activation, frozen=net.frozen)
-
-    def _sample(self, theta: Array, n: int, rng: np.random.Generator) -> Array:
-        x, y = draw(self._build(theta), n, self._sigma, rng)
-        return np.concat([x, y.reshape(len(theta), n, self._net.layout.p)], axis=-1)
-
-    def _table(self, data: Array) -> Data:
-        n = self._net.layout.n
-        return Data(NUMPY, data[..., :n], data[..., n:])
-
-    def _residuals(self, net: Perceptron, table: Data) -> Array:
-        return (table.z - table.outputs(net.parts, net.activation)) / self._sigma
-
-    def _jacobian(self, net: Perceptron, table: Data) -> Array:
-        layout = net.layout
-        columns = Tangent(table, net.parts, net.activation, layout).columns()
-        columns = columns.reshape(layout.count, layout.d, layout.p, table.rows)
-        return columns.transpose(0, 3, 2, 1) * (table.rows**0.5 / self._sigma)
-
-    def _log_prob(self, theta: Array, data: Array) -> Array:
-        r = self._residuals(self._build(theta), self._table(data))
-        return -np.vecdot(r, r) / 2 - r.shape[-1] * (LOG_ROOT_2PI + math.log(self._sigma))
-
-    def _score(self, theta: Array, data: Array) -> Array:
-        net, table = self._build(theta), self._table(data)
-        return (self._residuals(net, table)[..., None] * self._jacobian(net, table)).sum(axis=2)
-
-    def _excitation(self, theta: Array, data: Array) -> Array:
-        return self._jacobian(self._build(theta), self._table(data))
-
-    def _root(self, theta: Array) -> None:
-        return None
-
-    def _fisher(self, theta: Array) -> Array:
-        return fisher(self._build(theta), self._sigma).to_dense()
-
-    def _kl(self, theta: Array, truth: Array) -> Array:
-        return population_loss(self._build(theta), self._build(truth)) / self._sigma**2
-
-    def _kl_grad(self, theta: Array, truth: Array) -> Array:
-        return mean_field(self._build(theta), self._build(truth), noise_std=self._sigma)

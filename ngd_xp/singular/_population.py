@@ -1,20 +1,79 @@
 """Two stimuli, coded by a population of neurons with correlated noise."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from .._backend import Array
 from .._checks import as_number, check_size
-from ._arrays import as_array, export, gap
+from ._arrays import as_array, gap, make_room
 from ._chart import Chart
 from ._gaussian import GaussianMean
+from ._model import Model
 from ._weights import Logits, Separation, check_weights
 
 _LEAST_VARIANCE = 1e-10  # of the greatest, among the eigenvalues of H
 
 
-class PopulationCode(GaussianMean):
+@dataclass
+class Responses(GaussianMean):
+    z: Array
+    width: float
+    synchrony: Any
+    axes: Array  # the eigenvectors of H
+    deviations: Array  # the noise's along each
+
+    def check(self, theta: Array) -> None:
+        super().check(theta)
+        check_weights(self.model.names, theta[:, :1])
+        if (bad := theta[:, 3:][(theta[:, 3:] < 0) | (theta[:, 3:] > 1)]).size:
+            raise ValueError(f"alpha must lie in [0, 1], got {float(bad[0])}.")
+
+    def _terms(self, theta: Array) -> tuple[Array, ...]:
+        """v; the phases' shares of each stimulus; z − x₁ and z − x₂ over a. All have three axes."""
+        make_room("The responses", len(theta), *self.model.event_shape)
+        v, first, second = theta.T[:3, :, None, None]
+        if self.synchrony is None:
+            shares = np.ones((1, 1, 1))
+        else:
+            alpha = theta[:, 3] if self.model.dim == 4 else np.array([self.synchrony], dtype=float)
+            shares = np.stack([alpha, 1 - alpha], axis=1)[..., None]
+        offsets = ((self.z - x) / self.width for x in (first, second))
+        return v, shares, shares[:, ::-1], *offsets
+
+    def centre(self, theta: Array) -> Array:
+        v, s1, s2, t1, t2 = self._terms(theta)
+        f = s1 * (1 - v) * np.exp(-(t1**2) / 2) + s2 * v * np.exp(-(t2**2) / 2)
+        return f.reshape(len(theta), *self.model.event_shape)
+
+    def slopes(self, theta: Array) -> Array:
+        (v, s1, s2, t1, t2), a = self._terms(theta), self.width
+        f1, f2 = np.exp(-(t1**2) / 2), np.exp(-(t2**2) / 2)
+        u = (theta[:, 2] - theta[:, 1])[:, None, None] / a
+        by_v = np.minimum(s1, s2) * gap(f1, f2, u * (t1 + t2) / 2)
+        by_v += (s2 - s1) * np.where(s2 > s1, f2, f1)
+        columns = [by_v, s1 * (1 - v) * f1 * t1 / a, s2 * v * f2 * t2 / a]
+        if self.model.dim == 4:
+            columns.append(((1 - v) * f1 - v * f2) * np.array([[1.0], [-1.0]]))
+        return np.stack(columns, axis=1).reshape(*theta.shape, *self.model.event_shape)
+
+    def sizes(self, theta: Array, slopes: Array) -> Array:
+        sizes = np.linalg.norm(slopes, axis=-1)
+        sizes[:, 3:] += np.linalg.norm(self.centre(theta), axis=-1, keepdims=True)
+        return sizes / self.deviations[0]
+
+    def whiten(self, x: Array) -> Array:
+        return (x.reshape(-1, self.z.size) @ self.axes / self.deviations).reshape(x.shape)
+
+    def colour(self, x: Array) -> Array:
+        return ((x.reshape(-1, self.z.size) * self.deviations) @ self.axes.T).reshape(x.shape)
+
+    def log_det(self) -> float:
+        return (1 if self.synchrony is None else 2) * float(np.log(self.deviations).sum())
+
+
+class PopulationCode(Model):
     """Responses r ~ N(f, σ²H), with f(z) = (1 − v)φ(z − x₁) + vφ(z − x₂) and θ = (v, x₁, x₂).
 
     φ(z) = exp(−z²/2a²), and H = (1 − β)I + β·exp(−(z − z′)²/2b²). G is singular where x₁ = x₂ or
@@ -74,16 +133,14 @@ class PopulationCode(GaussianMean):
             raise ValueError(f'synchrony must be a number, "unknown" or None; got {synchrony!r}.')
         if not (unknown or synchrony is None or as_number("synchrony", synchrony, zero=True) <= 1):
             raise ValueError(f"synchrony must lie in [0, 1], got {synchrony}.")
-        self._synchrony, self._phases = synchrony, 1 if synchrony is None else 2
-        self._axes, self._deviations = axes, sigma * np.sqrt(variances)
-        self._log_det = self._phases * float(np.log(self._deviations).sum())
+        self._synchrony, self._axes, self._deviations = synchrony, axes, sigma * np.sqrt(variances)
         self.names = ("v", "x1", "x2", "alpha")[: 3 + unknown]
-        self.event_shape = (self._phases * z.size,)
+        self.event_shape = (z.size if synchrony is None else 2 * z.size,)
 
     def mean(self, theta: Any) -> Array:
         """The mean response, (..., *event_shape)."""
-        theta, batch = self._checked("theta", theta)
-        return export("The mean", self._centre(theta), *batch)
+        at = self._at(theta)
+        return at.export("The mean", self.__family__().centre(at.flat))
 
     def separation_chart(self) -> Chart:
         """The model over (w, u, v): w = (1 − v)x₁ + vx₂ and u = x₂ − x₁. An unknown α follows."""
@@ -94,48 +151,8 @@ class PopulationCode(GaussianMean):
         """The model with log(v/(1 − v)) in place of v."""
         return Logits(self, 1)
 
+    def __family__(self) -> Responses:
+        return Responses(self, self._z, self._width, self._synchrony, self._axes, self._deviations)
+
     def __repr__(self) -> str:
         return f"<PopulationCode of {self._z.size} neurons, synchrony={self._synchrony!r}>"
-
-    def _check(self, theta: Array) -> None:
-        check_weights(self.names, theta[:, :1])
-        if (bad := theta[:, 3:][(theta[:, 3:] < 0) | (theta[:, 3:] > 1)]).size:
-            raise ValueError(f"alpha must lie in [0, 1], got {float(bad[0])}.")
-
-    def _terms(self, theta: Array) -> tuple[Array, ...]:
-        """v; the phases' shares of each stimulus; z − x₁ and z − x₂ over a. All have three axes."""
-        v, first, second = theta.T[:3, :, None, None]
-        if self._synchrony is None:
-            shares = np.ones((1, 1, 1))
-        else:
-            alpha = theta[:, 3] if self.dim == 4 else np.array([self._synchrony], dtype=float)
-            shares = np.stack([alpha, 1 - alpha], axis=1)[..., None]
-        offsets = ((self._z - x) / self._width for x in (first, second))
-        return v, shares, shares[:, ::-1], *offsets
-
-    def _centre(self, theta: Array) -> Array:
-        v, s1, s2, t1, t2 = self._terms(theta)
-        f = s1 * (1 - v) * np.exp(-(t1**2) / 2) + s2 * v * np.exp(-(t2**2) / 2)
-        return f.reshape(len(theta), *self.event_shape)
-
-    def _slopes(self, theta: Array) -> Array:
-        (v, s1, s2, t1, t2), a = self._terms(theta), self._width
-        f1, f2 = np.exp(-(t1**2) / 2), np.exp(-(t2**2) / 2)
-        u = (theta[:, 2] - theta[:, 1])[:, None, None] / a
-        by_v = np.minimum(s1, s2) * gap(f1, f2, u * (t1 + t2) / 2)
-        by_v += (s2 - s1) * np.where(s2 > s1, f2, f1)
-        columns = [by_v, s1 * (1 - v) * f1 * t1 / a, s2 * v * f2 * t2 / a]
-        if self.dim == 4:
-            columns.append(((1 - v) * f1 - v * f2) * np.array([[1.0], [-1.0]]))
-        return np.stack(columns, axis=1).reshape(*theta.shape, *self.event_shape)
-
-    def _sizes(self, theta: Array, slopes: Array) -> Array:
-        sizes = np.linalg.norm(slopes, axis=-1)
-        sizes[:, 3:] += np.linalg.norm(self._centre(theta), axis=-1, keepdims=True)
-        return sizes / self._deviations[0]
-
-    def _whiten(self, x: Array) -> Array:
-        return (x.reshape(-1, self._z.size) @ self._axes / self._deviations).reshape(x.shape)
-
-    def _colour(self, x: Array) -> Array:
-        return ((x.reshape(-1, self._z.size) * self._deviations) @ self._axes.T).reshape(x.shape)

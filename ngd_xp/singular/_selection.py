@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, slabs
-from .._checks import as_count, as_generator
-from ._arrays import as_array, export
-from ._model import Model, check_model
+from .._checks import as_count, as_generator, check_size
+from ._arrays import as_array, export, make_room, quiet
+from ._family import Family
+from ._model import Model, place_of
 
 _ENTRIES_AT_ONCE = 2**21
 _TRIALS_AT_ONCE = 2**11
 
 
-def _training(model: Model, theta: Array, truth: Array, data: Array) -> Array:
-    true, fitted = (model._call("log_prob", point, data) for point in (truth, theta))
-    return (true - fitted).mean(axis=1)
+@quiet
+def _training(family: Family, truth: Array, theta: Array, data: Array) -> Array:
+    return (family.log_prob(truth, data) - family.log_prob(theta, data)).mean(axis=1)
 
 
 def training_error(model: Model, theta: Any, data: Any, *, truth: Any) -> Array:
@@ -34,13 +35,11 @@ def training_error(model: Model, theta: Any, data: Any, *, truth: Any) -> Array:
     >>> print(f"{training_error(cone, cone.fit(data), data, truth=[0.0, 0.0]):.3f}")
     -2.000
     """
-    check_model(model)
-    theta, truth, batch = model._checked_pair(theta, truth)
-    data = model._examples(data, batch)[0]
+    at = place_of(model, theta)
+    truth, (data, _) = at.truth(truth), at.examples(data)
     if not data.shape[1]:
         raise ValueError("data has no rows, so the mean is undefined. Pass some examples.")
-    with np.errstate(all="ignore"):
-        return export("The training error", _training(model, theta, truth, data), *batch)
+    return at.export("The training error", _training(at.family, truth, at.flat, data))
 
 
 def sample_errors(
@@ -82,25 +81,25 @@ def sample_errors(
     >>> [float(round(10 * each.mean(), 1)) for each in errors]
     [2.5, -2.5]
     """
-    check_model(model)
-    (truth, batch), generator = model._checked("truth", truth), as_generator(rng)
+    true, generator = place_of(model, truth, "truth"), as_generator(rng)
     n, trials = as_count("n_samples", n_samples, least=1), as_count("trials", trials)
-    if batch:
-        raise ValueError(f"truth must be one point; got a batch of shape {batch}.")
+    family, truth = true.family, true.one("truth")
+    check_size("The errors", (2, trials), "Make fewer trials.")
+    make_room("A data set", n, *model.event_shape)
     if not callable(estimator):
         raise TypeError(f"estimator must be a function of the data, got {estimator!r}.")
     errors, entries = np.empty((2, trials)), n * math.prod(model.event_shape)
     for at in slabs(trials, max(1, min(_TRIALS_AT_ONCE, _ENTRIES_AT_ONCE // entries))):
-        truths = np.repeat(truth, errors[0, at].size, axis=0)
-        data = model._call("sample", truths, n, generator)
-        theta, shape = model._checked("The result of estimator", estimator(data.copy()))
-        if shape != (len(data),):
+        truths = np.tile(truth, (at.stop - at.start, 1))
+        data = family.sample(truths, n, generator)
+        fit = place_of(model, estimator(data.copy()), "The result of estimator")
+        if fit.batch != (len(data),):
             raise ValueError(
                 f"estimator must return one θ for each data set, shape {truths.shape} for data of "
-                f"shape {data.shape}; got {(*shape, model.dim)}."
+                f"shape {data.shape}; got {(*fit.batch, model.dim)}."
             )
         with np.errstate(all="ignore"):
-            errors[:, at] = model._call("kl", theta, truths), _training(model, theta, truths, data)
+            errors[:, at] = family.kl(truths, fit.flat), _training(family, truths, fit.flat, data)
     generalisation, training = export("An error", errors, axes=0)
     return generalisation, training
 

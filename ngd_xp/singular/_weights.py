@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._backend import Array
-from ._arrays import EPS
+from ._arrays import EPS, make_room
 from ._chart import Chart
 from ._model import Model
 
@@ -27,7 +27,8 @@ def check_weights(names: tuple[str, ...], others: Array) -> None:
         raise ValueError(f"{total} must be at most 1, got {float(1 - first)}. {remedy}")
 
 
-def _identities(points: Array) -> Array:
+def identities(points: Array) -> Array:
+    make_room("The chart's Jacobian", *points.shape, points.shape[1])
     return np.tile(np.eye(points.shape[1]), (len(points), 1, 1))
 
 
@@ -54,13 +55,13 @@ class Separation(Chart):
         theta = self._forward(alpha)
         return theta[:, 2] - theta[:, 1]
 
-    def _doubt(self, theta: Array) -> tuple[Array, str]:
-        u, cause = theta[:, 1], "u is so small beside w that rounding changes it. Centre w near 0"
+    def _doubt(self, alpha: Array) -> tuple[Array, str]:
+        u, cause = alpha[:, 1], "u is so small beside w that rounding changes it. Centre w near 0"
         # The steepest variance, v's, is a sixth power.
-        return 6 * np.abs(self._gap(theta) - u) / (np.abs(u) + self._floor + 1e-300), cause
+        return 6 * np.abs(self._gap(alpha) - u) / (np.abs(u) + self._floor + 1e-300), cause
 
     def _tangents(self, alpha: Array) -> Array:
-        u, v, T = self._gap(alpha), alpha[:, 2], _identities(alpha)
+        u, v, T = self._gap(alpha), alpha[:, 2], identities(alpha)
         T[:, :3, :3] = [[0, 0, 1], [1, 0, 0], [1, 0, 0]]
         T[:, 1, 1], T[:, 2, 1], T[:, 1, 2], T[:, 2, 2] = -v, 1 - v, -u, -u
         return T
@@ -75,25 +76,23 @@ class Logits(Chart):
         self._count = count
 
     def _weights(self, alpha: Array) -> Array:
-        logits = np.pad(alpha[:, : self._count], ((0, 0), (1, 0)))
+        logits = np.concat([np.zeros((len(alpha), 1)), alpha[:, : self._count]], axis=1)
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         return odds / odds.sum(axis=1, keepdims=True)
 
-    def _check(self, theta: Array) -> None:
-        if (lost := self._weights(theta)[:, 0] < _LEAST_FIRST).any():
-            logits = theta[lost][0, : self._count]
+    def _doubt(self, alpha: Array) -> tuple[Array, str]:
+        cause = "the first weight is so small that rounding changes it. Put a heavier one first"
+        return 2 * EPS / self._weights(alpha)[:, 0], cause
+
+    def _forward(self, alpha: Array) -> Array:
+        weights = self._weights(alpha)
+        if (lost := weights[:, 0] < _LEAST_FIRST).any():
+            logits = alpha[lost][0, : self._count]
             raise ValueError(
                 f"{self.names[logits.argmax()]} = {logits.max():g} leaves the first component a "
                 f"weight below {_LEAST_FIRST:g}, which rounding hides. Put a heavier one first."
             )
-        super()._check(theta)
-
-    def _doubt(self, theta: Array) -> tuple[Array, str]:
-        cause = "the first weight is so small that rounding changes it. Put a heavier one first"
-        return 2 * EPS / self._weights(theta)[:, 0], cause
-
-    def _forward(self, alpha: Array) -> Array:
-        return np.concat([self._weights(alpha)[:, 1:], alpha[:, self._count :]], axis=1)
+        return np.concat([weights[:, 1:], alpha[:, self._count :]], axis=1)
 
     def _backward(self, theta: Array) -> Array:
         weights = all_weights(theta[:, : self._count])
@@ -103,6 +102,6 @@ class Logits(Chart):
         return np.concat([np.log(weights[:, 1:] / weights[:, :1]), theta[:, self._count :]], axis=1)
 
     def _tangents(self, alpha: Array) -> Array:
-        v, T, k = self._weights(alpha)[:, 1:], _identities(alpha), self._count
+        v, T, k = self._weights(alpha)[:, 1:], identities(alpha), self._count
         T[:, :k, :k] = v[:, :, None] * (np.eye(k) - v[:, None, :])
         return T

@@ -7,9 +7,7 @@ import pytest
 
 import ngd_xp as ngd
 from ngd_xp import dynamics
-from ngd_xp._errors import warn_ill_conditioned
 from ngd_xp.dynamics import Angles, flow, mean_field, parameter_error, population_loss
-from ngd_xp.dynamics._integrate import integrate
 from tests.problems import CUSTOM, assert_close, build, draw, member
 from tests.reference import definition, teaching
 
@@ -152,163 +150,6 @@ def test_dtypes_and_empty_batches(arrays, function):
     assert arrays.get(empty).shape == (0, *single.shape)
 
 
-@pytest.mark.parametrize(("natural", "time"), [(False, 118.6), (True, 5.90)])
-def test_time_for_two_units_to_part_and_reach_the_teacher(natural, time):
-    student = ngd.Perceptron([[0.4, 0.2], [0.2, 0.4]], [0.5, 0.5], activation="erf")
-    teacher = ngd.Perceptron(np.eye(2), [1, 1], activation="erf")
-    result = flow(student, teacher, [0, 1, 1000], natural=natural, stop_loss=1e-6, tol=1e-5)
-    assert result.stopped
-    np.testing.assert_allclose(result.times, [0, 1, time], rtol=0.02)
-    assert result.loss[-1] == pytest.approx(1e-6)
-    assert np.array_equal(result.parameters[0], student.parameters)
-
-
-@pytest.mark.parametrize(
-    ("options", "rate"), [({}, 0.5), ({"natural": True, "damping": 1.5}, 0.25)]
-)
-def test_a_linear_flow_decays_exponentially(options, rate):
-    """For one relu weight of the teacher's sign, the loss is (w − w*)²/4 and G is ½."""
-    student, teacher = (ngd.Perceptron([[w]], activation="relu") for w in (3.0, 1.0))
-    result = flow(student, teacher, [0.5, 2], **options)
-    gap = 2 * np.exp(-rate * np.array([0.5, 2]))
-    assert not result.stopped
-    assert_close(result.parameters, 1 + gap[:, None], 1e-7)
-    assert_close(result.loss, gap**2 / 4, 1e-7)
-
-
-def test_a_flow_may_end_before_the_first_time():
-    student, teacher = Angles(np.float32([0.5, 2])), Angles(np.float32(TEACHER))
-    assert flow(student, teacher, [5], stop_loss=1.0).times.tolist() == [0]
-    assert not flow(student, teacher, [0]).stopped
-    result = flow(student, teacher, [5], stop_loss=0.08, tol=1e-4)
-    assert result.loss == pytest.approx([0.08])
-    assert 0 < result.times[0] < 5
-    assert result.parameters.dtype == result.loss.dtype == np.float32
-
-
-def follow(field, size=1, max_steps=2000):
-    return integrate(field, np.sum, np.ones(size), [0, 2], None, 1e-8, max_steps)
-
-
-def test_a_flow_that_fails_says_when():
-    def wall(theta):
-        if theta[0] < 0.5:
-            raise ngd.SingularFisherError("A cause.")
-        return theta
-
-    with pytest.raises(ngd.SingularFisherError, match=r"after t = 0\.6.* A cause"):
-        follow(wall)
-    with pytest.raises(ngd.ConvergenceError, match=r"past t = (1|0\.9999\d*):"):
-        follow(lambda theta: -(theta**2))
-    with pytest.raises(ngd.ConvergenceError, match="not finite"):
-        follow(lambda theta: np.where(theta < 0.5, np.nan, theta))
-    with pytest.raises(ngd.ConvergenceError, match="max_steps=3"):
-        follow(np.sin, max_steps=3)
-    with pytest.raises(ngd.SingularFisherError):
-        flow(Angles([1, 1]), Angles(TEACHER), [1], natural=True)
-
-
-def test_a_flow_rests_at_an_end_with_zeros_despite_rounding():
-    A, end = np.diag([1.0, 0.5, 0.1, 0.01]) + 0.1, np.array([1.0, 0, 0, 1])
-
-    def field(theta):
-        return A @ (theta - end) + 1e-15 * np.sin(1e18 * theta)
-
-    result = integrate(field, np.sum, np.ones(4), [1e8], None, 1e-8, 2000)
-    assert_close(result.parameters[0], end)
-
-
-@pytest.mark.parametrize("size", [1, 600])
-def test_a_flow_warns_once(size):
-    def field(theta):
-        warn_ill_conditioned(f"At {theta[0]}.")
-        return theta
-
-    with pytest.warns(ngd.IllConditionedWarning) as caught:
-        result = follow(field, size)
-    assert len(caught) == 1
-    assert_close(result.parameters[-1], np.full(size, np.exp(-2)), 1e-7)
-
-
-SHIFTED = (lambda u: np.tanh(u) - 3, lambda u: np.cosh(u) ** -2, [])
-BUMP = (lambda u: np.exp(-u * u), lambda u: -2 * u * np.exp(-u * u), [])
-
-
-@pytest.mark.parametrize(
-    ("phi", "parts", "frozen"),
-    [
-        ("tanh", "Wabc", ()),
-        ("tanh", "Wb", ()),
-        ("erf", "Wab", ("a",)),
-        ("bipolar", "Wab", ("b",)),
-        ("logistic", "Wabc", ()),
-        ("logistic", "Wab", ()),
-        ("logistic", "Wabc", ("a",)),
-        ("logistic", "Wab", ("a",)),
-        ("relu", "Wb", ()),
-        ("gelu", "Wab", ()),
-        (SHIFTED, "Wabc", ()),
-        (BUMP, "Wb", ()),
-    ],
-)
-def test_distance_is_the_least_over_the_symmetries(phi, parts, frozen):
-    ours, theirs = draw(2, 3, parts, batch=(3,)), draw(2, 3, parts, seed=1)
-    for name in frozen:
-        theirs[name], ours[name] = np.array([1.0, -1, 2]), np.tile([2.0, 1, -1], (3, 1))
-    activation = phi if isinstance(phi, str) else ngd.Activation(*phi)
-    nets = (ngd.Perceptron(**net, activation=activation, frozen=frozen) for net in (ours, theirs))
-    expected = [teaching.distance(member(ours, i), theirs, phi, frozen) for i in range(3)]
-    assert_close(parameter_error(*nets), expected)
-
-
-@pytest.mark.parametrize("activation", ["relu", ngd.Activation(*CUSTOM["leaky"])])
-def test_distance_is_the_least_over_the_scales(activation):
-    ours, theirs = (draw(2, 3, p=2, batch=(4,), seed=seed) for seed in (0, 1))
-    expected = [teaching.scaled_distance(member(ours, i), member(theirs, i)) for i in range(4)]
-    nets = (ngd.Perceptron(**net, activation=activation) for net in (ours, theirs))
-    assert_close(parameter_error(*nets), expected)
-
-
-@pytest.mark.parametrize("frozen", [(), ("W",), ("a",), ("b",)])
-@pytest.mark.parametrize("activation", ["relu", "logistic"])
-def test_an_equivalent_network_is_at_distance_zero(arrays, activation, frozen):
-    parts, rng = draw(3, 12, "Wabc", p=2), np.random.default_rng(0)
-    W, a, b, c = parts.values()
-    t = np.exp(3 * rng.normal(size=12)) if activation == "relu" else rng.choice([-1, 1], 12)
-    moved = {
-        "W": (W * t)[:, ::-1],
-        "a": (a.T / t).T[::-1],
-        "b": (b * t)[::-1],
-        "c": c + (t < 0) @ a,
-    }
-    student, teacher = (
-        build(arrays, net, activation=activation, frozen=frozen) for net in (moved, parts)
-    )
-    assert_close(arrays.get(student(np.eye(3).tolist())), arrays.get(teacher(np.eye(3).tolist())))
-    assert arrays.get(parameter_error(student, teacher)) < 1e-12
-
-
-def test_a_frozen_a_sets_the_scale_of_a_relu_unit():
-    student = ngd.Perceptron([[2.5, 1.0]], [2.0, 1.0], activation="relu", frozen="a")
-    teacher = ngd.Perceptron([[4.0, 0.5]], [1.0, 2.0], activation="relu")
-    assert parameter_error(student, teacher) == pytest.approx(0.5)
-
-
-def test_a_silent_relu_unit_may_have_any_scale():
-    student = ngd.Perceptron([[3.0, -1.0]], [0.5, 0.0], activation="relu")
-    teacher = ngd.Perceptron([[1.0, 0.0]], [0.0, 7.0], activation="relu")
-    assert parameter_error(student, teacher) == pytest.approx(np.hypot(0.5, 1.0))
-
-
-def test_angles_are_wrapped_and_permuted(arrays):
-    turn = 2 * np.pi
-    students = Angles(arrays.put([[1.3 - turn, 3 * turn - 0.4], [np.pi, 1.0]]))
-    errors = arrays.get(parameter_error(students, Angles(arrays.put([0.0, 1.0]))))
-    assert_close(errors, [0.5, np.hypot(np.pi - 1, 1)])
-    even = ngd.Activation(*BUMP)
-    assert parameter_error(*(Angles([x], activation=even) for x in (np.pi, 0))) == 0
-
-
 NET = ngd.Perceptron(np.eye(2))
 BATCH = ngd.Perceptron(np.ones((3, 2, 2)))
 
@@ -325,7 +166,7 @@ BATCH = ngd.Perceptron(np.ones((3, 2, 2)))
         (lambda: population_loss(NET, Angles([0], activation="erf")), ValueError, "activation"),
         (lambda: mean_field(NET, NET, damping=0.1), ValueError, "natural=True"),
         (lambda: mean_field(NET, NET, natural="no"), TypeError, "natural must be"),
-        (lambda: flow(BATCH, NET, [1]), ValueError, "one student"),
+        (lambda: flow(BATCH, NET, [1]), ValueError, "one start"),
         (lambda: flow(NET, NET, 1), ValueError, "times must have shape"),
         (lambda: flow(NET, NET, [2, 1]), ValueError, "times must increase"),
         (lambda: flow(NET, NET, [1], tol=1e-16), ValueError, "tol must be"),

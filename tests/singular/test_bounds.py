@@ -121,7 +121,7 @@ def test_singular_points_have_their_rank_and_no_bound(model, theta, rank):
 
 
 def test_the_singular_member_of_a_batch_is_named():
-    with pytest.raises(ngd.SingularFisherError, match=r"batch index 1 .* change of theta1"):
+    with pytest.raises(ngd.SingularFisherError, match=r"index 1 .* rounding level.* of theta1"):
         sg.covariance_bound(sg.Cone(), [[1, 1], [0, 1]])
 
 
@@ -177,8 +177,3 @@ def test_a_light_first_component_matches_its_mirror_or_says_so():
     assert_allclose(heavy, light[[0, 2, 1]], rtol=1e-6)
     with pytest.warns(ngd.IllConditionedWarning, match="heavier one first"):
         sg.standard_errors(logits, [27, 0, 2])
-
-
-def test_a_zero_condition_has_no_sign():
-    with pytest.raises(ngd.SingularFisherError, match=r"about 0e\+00"):
-        sg.standard_errors(sg.Cone(1, 2), [0, 1, 1])

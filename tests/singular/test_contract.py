@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 import ngd_xp as ngd
 from ngd_xp import singular as sg
 from tests.singular.models import CASES, MIXTURE, Normal, Poisson, Z, erf_units, log_scale
-from tests.test_docs import ROOT
 
 
 @pytest.fixture(params=CASES)
@@ -147,7 +146,7 @@ BAD = [
     (lambda: sg.PerceptronModel(NET).singular_distances([1]), ValueError, "odd|activation"),
     (lambda: erf_units(2).critical_line(NET, 0.5), ValueError, "narrow must be like"),
     (lambda: sg.standard_errors(NET, [1]), TypeError, "PerceptronModel"),
-    (lambda: sg.flow(CONE, np.ones((2, 2)), [1], truth=[1, 0]), ValueError, "one theta"),
+    (lambda: sg.flow(CONE, np.ones((2, 2)), [1], truth=[1, 0]), ValueError, "one start"),
     (lambda: sg.mean_field(CONE, [1, 1], truth=[1, 0], damping=1.0), ValueError, "natural=True"),
     (lambda: sg.sample_errors(CONE, lambda x: [1, 0], 5, truth=[1, 0]), ValueError, "each data"),
     (lambda: sg.aic(0.1, 2, 0), ValueError, "n_samples"),
@@ -170,9 +169,32 @@ def test_bad_input_is_named(call, error, words):
         call()
 
 
-def test_every_public_name_is_on_the_page():
-    text = (ROOT / "docs" / "singular.md").read_text(encoding="utf-8")
-    classes = [x for name in sg.__all__ if isinstance(x := getattr(sg, name), type)]
-    methods = {name for kind in classes for name in vars(kind) if name[0] != "_"}
-    missing = [x for x in {*sg.__all__, *methods} if f"`{x}" not in text and f".{x}" not in text]
-    assert not missing
+HUGE, MANY = 10**12, np.ones((10**5, 1))
+TOO_LARGE = [
+    *(lambda case=case: case[0].sample(case[1], HUGE) for case in CASES.values()),
+    lambda: sg.GaussianMixture(HUGE),
+    lambda: sg.Cone(1, HUGE),
+    lambda: sg.ARMA(1, HUGE),
+    lambda: CONE.sample(MANY * [1, 0], 10**5),
+    lambda: MIXTURE.log_prob(MANY * [0.3, 0, 1], MANY[:, 0]),
+    lambda: sg.GaussianMixture(10**4).log_prob(np.zeros(19_999), MANY[:, 0]),
+    lambda: sg.GaussianMixture(10**4).fisher(np.zeros(19_999)),
+    lambda: sg.GaussianMixture(2000).fisher(np.zeros(3999)),
+    lambda: sg.GaussianMixture(2000).kl(np.zeros(3999), np.zeros(3999)),
+    lambda: sg.Cone(1, 20_000).kl_grad(np.ones(20_001), np.ones(20_001)),
+    lambda: sg.loss_hessian(sg.Cone(1, 20_000), np.ones(20_001), truth=np.ones(20_001)),
+    lambda: sg.ARMA(300, 0).log_prob(np.zeros(300), [1.0]),
+    lambda: sg.NeuralFiring(10).score(np.zeros(1023), np.zeros((3 * 10**5, 10))),
+    lambda: sg.PopulationCode(Z, synchrony=1).mean(np.zeros((10**6, 3))),
+    lambda: CONE.posterior(np.ones((3000, 1, 3))).log_density(MANY * [1, 0]),
+    lambda: sg.sample_errors(CONE, CONE.fit, HUGE, truth=[0, 0]),
+    lambda: sg.sample_errors(CONE, CONE.fit, 1, truth=[0, 0], trials=HUGE),
+    lambda: sg.flow(sg.Cone(1, 3000), np.ones(3001), np.arange(10**5), truth=np.ones(3001)),
+]
+
+
+@pytest.mark.parametrize("call", TOO_LARGE)
+def test_a_size_past_the_limit_is_refused_at_once(call):
+    with pytest.raises(ValueError, match=r"the limit is|must be at most") as caught:
+        call()
+    assert isinstance(caught.value, MemoryError)

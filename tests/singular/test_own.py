@@ -1,11 +1,14 @@
 """A user's own models: the checks on their methods, and the score from differences."""
 
+import abc
+import dataclasses
 import pickle
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from ngd_xp import optim
 from ngd_xp import singular as sg
 from tests.singular.models import Normal, Poisson
 
@@ -30,9 +33,11 @@ def test_overrides_are_checked():
     ):
         with pytest.raises(ValueError, match="rate must lie"):
             call()
-    with pytest.raises(ValueError, match="one theta"):
+    with pytest.raises(ValueError, match="one point"):
         model.quadrature([[1], [2]])
     assert of(lambda t, x: np.log(t * x)).log_prob([1], [0, 1]).tolist() == [-np.inf, 0]
+    same = sg.Chart(of(lambda t, x: np.log(t * x)), ["s"], lambda a: a, lambda a: [[1]])
+    assert same.log_prob([1], 0) == -np.inf
     with pytest.raises(ValueError, match="not finite"):
         of(lambda t, x: np.log(t * x)).log_prob([1], [-1])
 
@@ -51,6 +56,53 @@ def test_super_and_mixins_run_once():
     points = [[1, 2], [3, 4]]
     assert_allclose(Own().fisher(points), 2 * Normal().fisher(points))
     assert_allclose(BuiltIn().fisher(points), 2 * sg.Cone().fisher(points))
+
+
+def test_a_mixin_keeps_its_place_in_a_diamond():
+    class Doubled:
+        def fisher(self, theta):
+            return 2 * super().fisher(theta)
+
+    @dataclasses.dataclass(slots=True)  # which builds the class a second time
+    class Left(Doubled, Normal):
+        pass
+
+    class Right(Doubled, Normal):
+        def fisher(self, theta):
+            return 3 * super().fisher(theta)
+
+    both = type("Both", (Left, Right), {})()
+    assert_allclose(both.fisher([[0, 1]]), [np.diag([6, 12])])
+    assert_allclose(sg.standard_errors(Left(), [0, 1]), [2**-0.5, 0.5])
+
+
+def test_a_subclass_of_a_built_in_keeps_the_rest_of_it():
+    class Narrow(sg.ARMA):
+        bounds = {"a1": (0, 0.5)}  # noqa: RUF012
+
+        def kl(self, truth, theta):
+            return super().kl(theta, truth)
+
+    model, plain, start = Narrow(), sg.ARMA(), [0.4, 0.1]
+    assert model.kl(start, [[0.2, 0.3]]) == plain.kl([0.2, 0.3], start)
+    for theta, words in (([0.6, 0], "a1 must lie"), ([0.2, 2], "not invertible")):
+        with pytest.raises(ValueError, match=words):
+            sg.standard_errors(model, theta)
+    options = {"optimizer": optim.AdaptiveNaturalGradient(1e-3), "batch_size": 4, "epochs": 1}
+    ends = (sg.learn(x, start, x.sample(start, 8, 0), rng=0, **options) for x in (model, plain))
+    assert_array_equal(*(end.parameters for end in ends))
+
+
+def test_abstract_methods_and_late_ones():
+    class Abstract(sg.Model, abc.ABC):
+        @abc.abstractmethod
+        def log_prob(self, theta, data): ...
+
+    with pytest.raises(TypeError, match="abstract"):
+        Abstract()
+    late = type("Late", (Poisson,), {})
+    late.fisher = lambda self, theta: [[4.0]]
+    assert sg.standard_errors(late(), [3.0]) == 0.5
 
 
 def test_a_new_density_does_not_inherit_old_formulas():

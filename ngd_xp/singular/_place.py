@@ -1,0 +1,107 @@
+"""A model at a batch of θ: it checks arguments on the way in, and results on the way out."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from .._backend import NUMPY, Array
+from .._models import DenseMetric, metric_of
+from .._network import Layout
+from ._arrays import Shape, as_array, as_examples, export, make_room
+from ._family import Family, Matrix, Root
+
+
+@dataclass(frozen=True)
+class Place:
+    """A Point, so the mean field, the flow and the optimizers serve it as they do a network."""
+
+    family: Family
+    flat: Array  # θ, (B, dim)
+    layout: Layout  # of which only the batch counts
+
+    backend, dtype = NUMPY, np.dtype(np.float64)
+
+    @classmethod
+    def checked(cls, family: Family, theta: Any, name: str = "theta") -> Self:
+        names = getattr(family.model, "names", None)
+        if not names or isinstance(names, str) or not set(family.model.bounds) <= set(names):
+            family.lacks("names, a tuple of strings that holds every key of its bounds")
+        theta, dim = as_array(name, theta), len(names)
+        if theta.shape[-1:] != (dim,):
+            raise ValueError(
+                f"{name} must have shape (..., {dim}), for ({listed(names)}); got {theta.shape}."
+            )
+        place = cls(family, theta.reshape(-1, dim), Layout(theta.shape[:-1], 1, 1, (), ("W",)))
+        for index, fault in place.faults.items():
+            where = place.layout.locate(index)
+            raise ValueError(f"{name}{where} is outside the model's domain: {fault}")
+        return place
+
+    @functools.cached_property
+    def faults(self) -> dict[int, str]:
+        """What is wrong with each member of the batch that is outside the domain."""
+
+        def fault(theta: Array) -> str | None:
+            try:
+                self.family.check(theta)
+            except ValueError as error:
+                return str(error)
+            return None
+
+        found = map(fault, self.flat[:, None]) if fault(self.flat) is not None else ()
+        return {index: words for index, words in enumerate(found) if words is not None}
+
+    @property
+    def batch(self) -> Shape:
+        return self.layout.batch
+
+    @property
+    def parameters(self) -> Array:
+        return self.flat.reshape(*self.batch, self.flat.shape[1]).copy()
+
+    def with_parameters(self, theta: Any) -> Self:
+        return self.with_flat(np.array(theta, dtype=np.float64))
+
+    def with_flat(self, theta: Array) -> Self:
+        return replace(self, flat=theta.reshape(self.flat.shape))
+
+    def one(self, name: str) -> Array:
+        """θ, (dim,), for a call that takes no batch."""
+        if self.batch:
+            raise ValueError(f"{name} must be one point; got a batch of shape {self.batch}.")
+        return self.flat[0]
+
+    def truth(self, value: Any) -> Array:
+        """A checked truth for each member, (B, dim)."""
+        truth = Place.checked(self.family, value, "truth")
+        if truth.batch not in ((), self.batch):
+            raise ValueError(
+                f"truth must be one point, or have theta's batch shape {self.batch}; got "
+                f"{truth.batch}. Batch axes never broadcast."
+            )
+        return np.broadcast_to(truth.flat, self.flat.shape)
+
+    def examples(self, value: Any) -> tuple[Array, Shape]:
+        """Checked data, as `as_examples` gives them."""
+        data, rows = as_examples(value, tuple(self.family.model.event_shape), self.batch)
+        self.family.check_data(data)
+        return data, rows
+
+    def information(self) -> Root | Matrix:
+        make_room("The Fisher matrix", *self.batch, *self.flat.shape[1:] * 2)
+        return self.family.information(self.flat)
+
+    def export(self, what: str, x: Array) -> Array:
+        """Give a result, (B, ...), the caller's batch axes. It must be finite."""
+        return export(what, x, *self.batch)
+
+
+@metric_of.register
+def _(place: Place, noise_std: Any = 1.0, loss: int = 0) -> DenseMetric:
+    return place.information().metric()
+
+
+def listed(words: Any) -> str:
+    return ", ".join(words[:8]) + (", ..." if len(words) > 8 else "")
