@@ -2,7 +2,9 @@
 
 import math
 import numbers
+from collections import deque
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from ._backend import NUMPY, Array, Backend, backend_of, sharded, shards
 from ._errors import TooLargeError
 
 MAX_ENTRIES = 2**28  # of any dense matrix, over the whole batch: 2 GiB in float64
+
+_REAL = (numbers.Real, np.bool_, Decimal)
 
 
 class Pending:
@@ -40,23 +44,67 @@ def _bad_dtype(name: str, dtype: Any) -> TypeError:
     )
 
 
-def _host_array(name: str, value: Any) -> Array:
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+def _has_mask(value: Any) -> bool:
+    if isinstance(value, list | tuple | deque):
+        return not set(map(type, value)) <= {float, int} and any(map(_has_mask, value))
+    return isinstance(value, np.ma.MaskedArray) and bool(np.ma.is_masked(value))
+
+
+def check_unmasked(name: str, value: Any) -> None:
+    """NumPy's conversions drop a mask, also from the rows in a list, and expose what it hid."""
+    if type(value) is not np.ndarray and _has_mask(value):
         raise ValueError(f"{name} has masked entries. Fill them in or remove them.")
+
+
+def _unboxed(name: str, value: Any, objects: Array) -> Array:
+    """An array of Python objects as float64, with NaN for the missing ones."""
+    kinds = set(map(type, objects.flat))
+    missing = {kind for kind in kinds if objects.ndim and kind.__name__ in ("NoneType", "NAType")}
+    if odd := {kind for kind in kinds - missing if not issubclass(kind, _REAL)}:
+        held = f" that holds {min(kind.__name__ for kind in odd)}" if objects.ndim else ""
+        raise TypeError(
+            f"{name} must be a dense array of real numbers, got {type(value).__name__}{held}. "
+            "Convert it to a float64 array."
+        )
+    entries = (math.nan if type(entry) in missing else entry for entry in objects.flat)
+    try:
+        return np.fromiter(entries, np.float64, objects.size).reshape(objects.shape)
+    except OverflowError:
+        raise ValueError(f"{name} holds a number too large for float64. Rescale it.") from None
+
+
+def _host_array(name: str, value: Any) -> Array:
+    """Numbers, lists, NumPy arrays and any library's data frame, as float32 or float64."""
+    check_unmasked(name, value)
+    # Left to itself, pandas boxes every entry of a frame whose columns differ in type.
+    types = getattr(value, "dtypes", ()) if getattr(value, "ndim", 0) == 2 else ()
+    if len(types) and all(getattr(each, "kind", "O") in "biuf" for each in types):
+        value = value.astype(np.float64)
     try:
         array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+    except (TypeError, ValueError) as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(f"{name} is not a rectangular array of numbers: {error}") from None
     if array.dtype.kind in "biu":
         return array.astype(np.float64)
     if array.dtype.kind == "O":
-        raise TypeError(
-            f"{name} must be a dense array of real numbers, got {type(value).__name__} with "
-            "dtype object. Convert it to a float64 array."
-        )
+        return _unboxed(name, value, array)
     if array.dtype.kind != "f" or array.itemsize not in (4, 8):
         raise _bad_dtype(name, array.dtype)
     return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _not_finite(name: str, value: Any, array: Array) -> str:
+    where = ""
+    if isinstance(array, np.ndarray) and array.ndim and (missing := np.isnan(array)).any():
+        first = tuple(map(int, np.unravel_index(missing.argmax(), array.shape)))
+        where = f", with missing values: {missing.sum():,} in all, the first at index {first}"
+        if (columns := getattr(value, "column_names", getattr(value, "columns", None))) is not None:
+            where += f" in column {columns[first[-1]]!r}"
+    return (
+        f"{name} contains NaN or infinity (as {array.dtype}){where}. Remove or replace those "
+        "entries."
+    )
 
 
 def shared_backend(**values: Any) -> tuple[Backend, Any]:
@@ -81,8 +129,8 @@ def as_floats(
 ) -> Array:
     """`value` as a finite float32 or float64 array of `backend`. It may share memory with `value`.
 
-    An array keeps its floating dtype. Numbers and lists take `dtype`. The check that it is finite
-    is left in `pending`, if that is given. A Dask array is computed, unless it may stay `lazy`.
+    An array keeps its floating dtype. Numbers, lists and data frames take `dtype`. The check that
+    it is finite is left in `pending`, if that is given. A Dask array is computed, unless `lazy`.
     """
     home, xp = backend_of(value), backend.xp
     if home is None:
@@ -108,12 +156,7 @@ def as_floats(
     else:
         raise _bad_dtype(name, value.dtype)
     checks = pending or Pending(backend)
-    checks.require(
-        backend.finite(array),
-        lambda: (
-            f"{name} contains NaN or infinity (as {array.dtype}). Remove or replace those entries."
-        ),
-    )
+    checks.require(backend.finite(array), lambda: _not_finite(name, value, array))
     if pending is None:
         checks.settle()
     return array
@@ -167,6 +210,12 @@ def as_count(name: str, value: Any, least: int = 0) -> int:
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}.")
     return int(value)
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
 
 
 def as_generator(rng: Any) -> np.random.Generator:
