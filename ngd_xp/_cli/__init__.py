@@ -1,8 +1,12 @@
 """The ``ngd-xp`` command."""
 
 import argparse
+import contextlib
+import io
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
 
 from .. import __version__
 from .._experiments import EXPERIMENTS
@@ -17,7 +21,16 @@ def _seed(text: str) -> int:
     return int(text)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _writable(stream: TextIO | None) -> TextIO:
+    """A stream that is missing, closed or short of Greek letters must not end a long run."""
+    if stream is None or getattr(stream, "closed", False):
+        return io.StringIO()
+    if isinstance(stream, io.TextIOWrapper) and stream.errors != "backslashreplace":
+        stream.reconfigure(errors="backslashreplace")
+    return stream
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ngd-xp", description="Exact natural gradients for one-hidden-layer networks."
     )
@@ -32,10 +45,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--out", type=Path, required=True, metavar="DIR", help="where NAME.png and NAME.json go"
     )
     run.add_argument("--quick", action="store_true", help="make fewer and shorter runs")
-    options = parser.parse_args(arguments)
-    try:
-        if options.command == "reproduce":
-            return reproduce(options.name, options.out, options.quick)
-        return demo(options.seed) if options.command == "demo" else info()
-    except KeyboardInterrupt:
-        return 130
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    out, err = _writable(sys.stdout), _writable(sys.stderr)
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        options = _parser().parse_args(arguments)
+        try:
+            if options.command == "reproduce":
+                return reproduce(options.name, options.out, options.quick)
+            return demo(options.seed) if options.command == "demo" else info()
+        except KeyboardInterrupt:
+            return 130

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .. import __version__
-from .._experiments import EXPERIMENTS, load
+from .._experiments import EXPERIMENTS
 
 
 def _plain(value: Any) -> Any:
@@ -60,17 +60,20 @@ def reproduce(name: str, out: Path, quick: bool) -> int:
     from tqdm import tqdm
 
     # Rounding must not carry the count past the total.
-    total, layout = sum(EXPERIMENTS[each][1] for each in names) + 1e-6, "{l_bar}{bar}| {elapsed}"
-    with tqdm(total=total, bar_format=layout, leave=False, miniters=0) as bar:
+    total, layout = (
+        sum(EXPERIMENTS[each].seconds for each in names) + 1e-6,
+        "{l_bar}{bar}| {elapsed}",
+    )
+    with tqdm(total=total, bar_format=layout, leave=False, miniters=0, disable=None) as bar:
 
         def advance(weight: float, share: float) -> None:
             bar.update(min(weight * share, total - bar.n))
 
         for each in names:
             bar.set_description(each)
-            start, experiment = time.monotonic(), load(each)
-            title = str(experiment.__doc__).splitlines()[0]
-            numbers = experiment.run(quick, functools.partial(advance, EXPERIMENTS[each][1]))
+            start, experiment = time.monotonic(), EXPERIMENTS[each]
+            title = experiment.title
+            numbers = experiment.run(quick, functools.partial(advance, experiment.seconds))
             record = {"title": title, "version": __version__, "quick": quick} | _plain(numbers)
             text = json.dumps(record, indent=1, ensure_ascii=False)
             (out / f"{each}.json").write_text(text + "\n", encoding="utf-8")

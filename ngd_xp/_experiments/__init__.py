@@ -1,36 +1,20 @@
-"""The experiments behind ``ngd-xp reproduce``.
+"""The experiments behind ``ngd-xp reproduce``. They are seeded, and use only public calls."""
 
-Each module has a one-line docstring that names its figure, and two functions::
+from . import _errors, _fields, _online, _overfitting, _plateaus, _races
 
-    numbers = run(quick, advance)  # plain lists and numbers; numbers["summary"] is what is printed
-    plot(numbers, figure)          # on an empty matplotlib Figure
-
-`advance` takes the share of the work that has just been done. Runs are seeded, and use the public
-interface alone.
-"""
-
-import importlib
-from types import ModuleType
-
-# name: (module, rough seconds of a full run, which weight the progress bar)
 EXPERIMENTS = {
-    "figure1": ("ordinary_field", 1),
-    "figure2": ("natural_field", 1),
-    "figure3": ("schedules", 1),
-    "figure4": ("single_unit", 40),
-    "figure5": ("committee", 60),
-    "mackey-glass": ("mackey_glass", 40),
-    "xor": ("xor", 20),
-    "iris": ("iris", 10),
-    # The singular models of the slides.
-    "cone": ("cone", 15),
-    "mixture": ("mixture", 25),
-    "plateau": ("plateau", 25),
-    "separation": ("separation", 1),
-    "generalisation": ("generalisation", 10),
-    "overfitting": ("overfitting", 30),
+    "figure1": _fields.ORDINARY_FIELD,
+    "figure2": _fields.NATURAL_FIELD,
+    "figure3": _online.SCHEDULES,
+    "figure4": _online.SINGLE_UNIT,
+    "figure5": _online.COMMITTEE,
+    "mackey-glass": _races.MACKEY_GLASS,
+    "xor": _races.XOR,
+    "iris": _races.IRIS,
+    "cone": _plateaus.CONE,
+    "mixture": _plateaus.MIXTURE,
+    "plateau": _plateaus.PLATEAU,
+    "separation": _errors.SEPARATION,
+    "generalisation": _errors.GENERALISATION,
+    "overfitting": _overfitting.OVERFITTING,
 }
-
-
-def load(name: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{EXPERIMENTS[name][0]}")

@@ -1,9 +1,11 @@
 """The mean fields of the paper's section 5: two units in angles."""
 
+from functools import partial
+
 import numpy as np
 
 from ..dynamics import Angles, flow, mean_field, population_loss
-from ._common import BOUND, NATURAL, ORDINARY, Figure, Numbers, panels
+from ._common import BOUND, NATURAL, ORDINARY, Advance, Experiment, Figure, Numbers, panels
 
 TEACHER = (0.0, 3 * np.pi / 4)
 
@@ -18,12 +20,13 @@ def _grid(count: int) -> np.ndarray:
     return np.stack(np.meshgrid(axis, axis + step / 2), axis=-1)
 
 
-def field(natural: bool, quick: bool) -> Numbers:
+def _run(natural: bool, quick: bool, advance: Advance) -> Numbers:
     teacher, arrows, levels = Angles(TEACHER), _grid(21), _grid(25 if quick else 61)
     times, starts = np.r_[0, np.geomspace(1e-4, 1e3, 300)], _STARTS[: 1 if quick else None]
     options: Numbers = {"natural": natural, "stop_loss": _ARRIVED, "tol": 1e-5 if quick else 1e-8}
     flows = [flow(Angles(at), teacher, times, **options) for at in starts]
     values = mean_field(Angles(_POINTS), teacher, natural=natural)
+    advance(1)
     return {
         "summary": {f"v at {at}": v for at, v in zip(_POINTS, values, strict=True)}
         | {f"time to a loss of {_ARRIVED:g} from {starts[0]}": flows[0].times[-1]},
@@ -34,7 +37,7 @@ def field(natural: bool, quick: bool) -> Numbers:
     }
 
 
-def draw_field(numbers: Numbers, figure: Figure, natural: bool) -> None:
+def _plot(natural: bool, numbers: Numbers, figure: Figure) -> None:
     (axes,), loss, v = panels(figure, 1, 1), numbers["loss"], numbers["field"]
     figure.set_size_inches(6, 5.2)
     axes.grid(False)
@@ -53,3 +56,12 @@ def draw_field(numbers: Numbers, figure: Figure, natural: bool) -> None:
     kind = "Natural" if natural else "Ordinary"
     axes.set(xlim=(_LOW, _HIGH), ylim=(_LOW, _HIGH), xlabel="α₁", ylabel="α₂", aspect="equal")
     axes.set_title(f"{kind} gradient: −{name}, flows, and the teacher (★)")
+
+
+ORDINARY_FIELD, NATURAL_FIELD = (
+    Experiment(partial(_run, natural), partial(_plot, natural), 1, f"{title} gradient descent.")
+    for natural, title in (
+        (False, "Figure 1: the mean field v₁ of ordinary"),
+        (True, "Figure 2: the mean field v₂ of natural"),
+    )
+)

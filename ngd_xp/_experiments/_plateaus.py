@@ -2,12 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .. import optim, singular
-from ._common import BOUND, NATURAL, ORDINARY, OTHER, Advance, Figure, Numbers, panels
+from .. import Perceptron, optim, singular
+from ._common import (
+    BOUND,
+    DASHED,
+    NATURAL,
+    ORDINARY,
+    OTHER,
+    Advance,
+    Experiment,
+    Figure,
+    Numbers,
+    band,
+    panels,
+    quartiles,
+    spaced,
+)
 
 _ARRIVED = 1e-6
 _RATE, _DAMPING, _CAP, _ROWS = 0.1, 1e-3, 0.2, 100
@@ -15,16 +30,21 @@ _COLOURS = {"ordinary": ORDINARY, "natural": NATURAL, "adaptive": OTHER}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Study:
+class _Study:
     model: singular.Model
     truth: Any
     starts: Any  # the learning curves are from the first; a quick run has the last flow alone
     view: Callable[[Any], Any]  # from θ, (..., dim), to the two coordinates that are drawn
+    labels: tuple[str, str]  # of those coordinates
+    edges: tuple[list[float], list[float]]  # the values of each at which the model is singular
     damping: float = 0.0  # of the natural flow
     updates: int = 2_000
 
+    def experiment(self, seconds: float, title: str) -> Experiment:
+        return Experiment(partial(_run, self), partial(_plot, self), seconds, title)
 
-def _flow(study: Study, start: Any, natural: bool, quick: bool) -> Numbers:
+
+def _flow(study: _Study, start: Any, natural: bool, quick: bool) -> Numbers:
     path = singular.flow(
         study.model,
         start,
@@ -39,7 +59,7 @@ def _flow(study: Study, start: Any, natural: bool, quick: bool) -> Numbers:
     return {"times": path.times, "loss": path.loss, "view": view, "arrived": path.stopped}
 
 
-def _online(study: Study, optimizer: Any, marks: Any, runs: int) -> Any:
+def _online(study: _Study, optimizer: Any, marks: Any, runs: int) -> Any:
     """The quartiles of the divergence after each number of updates, all on new examples."""
     model, rng, state = study.model, np.random.default_rng(0), None
     theta, truths = (np.tile(point, (runs, 1)) for point in (study.starts[0], study.truth))
@@ -58,10 +78,10 @@ def _online(study: Study, optimizer: Any, marks: Any, runs: int) -> Any:
         )
         theta, state = result.parameters, result.state
         losses.append(model.kl(study.truth, theta))
-    return np.quantile(losses, [0.25, 0.5, 0.75], axis=1)
+    return quartiles(losses)
 
 
-def measure(study: Study, quick: bool, advance: Advance) -> Numbers:
+def _run(study: _Study, quick: bool, advance: Advance) -> Numbers:
     starts, runs = (study.starts[-1:], 3) if quick else (study.starts, 15)
     flows: Numbers = {"ordinary": [], "natural": []}
     for name, paths in flows.items():
@@ -73,15 +93,13 @@ def measure(study: Study, quick: bool, advance: Advance) -> Numbers:
         "natural": optim.NaturalGradient(_RATE, damping=_DAMPING, cap=_CAP),
         "adaptive": optim.AdaptiveNaturalGradient(_RATE, epsilon=0.1, damping=_DAMPING, cap=_CAP),
     }
-    marks = np.unique(
-        np.geomspace(1, *((20, 4) if quick else (study.updates, 60))).round().astype(int)
-    )
+    marks = spaced(1, 20, 4) if quick else spaced(1, study.updates, 60)
     online = {}
     for name, optimizer in optimizers.items():
         online[name] = _online(study, optimizer, marks, runs)
         advance(0.2)
     first = {name: paths[0] for name, paths in flows.items()}
-    reached = {name: marks[quartiles[1] < 0.005] for name, quartiles in online.items()}
+    reached = {name: marks[median < 0.005] for name, (_, median, _) in online.items()}
     return {
         "flows": flows,
         "truth": np.array(study.view(np.array(study.truth))),
@@ -99,8 +117,7 @@ def measure(study: Study, quick: bool, advance: Advance) -> Numbers:
     }
 
 
-def draw(numbers: Numbers, figure: Figure, across: str, up: str) -> Any:
-    """Draw the three panels, and return that of the trajectories."""
+def _plot(study: _Study, numbers: Numbers, figure: Figure) -> None:
     paths, curves, online = panels(figure, 1, 3)
     for name, flows in numbers["flows"].items():
         colour, first = _COLOURS[name], flows[0]
@@ -110,16 +127,48 @@ def draw(numbers: Numbers, figure: Figure, across: str, up: str) -> Any:
         shown = first["times"] >= 1e-2
         curves.loglog(first["times"][shown], first["loss"][shown], color=colour, label=name)
     paths.plot(*numbers["truth"], "*", color=BOUND, markersize=12)
+    for line, places in zip((paths.axvline, paths.axhline), study.edges, strict=True):
+        for place in places:
+            line(place, **DASHED)
+    across, up = study.labels
     paths.set(title="Flows from • to ★; singular set dashed", xlabel=across, ylabel=up)
     curves.set(title="Loss along the thick paths", xlabel="time", ylabel="KL(truth ‖ model)")
-    for name, (low, median, high) in numbers["online"].items():
-        online.loglog(numbers["updates"], median, color=_COLOURS[name], label=name)
-        online.fill_between(numbers["updates"], low, high, color=_COLOURS[name], alpha=0.2, lw=0)
+    curves.legend(frameon=False, loc="lower left")
+    for name, each in numbers["online"].items():
+        band(online, numbers["updates"], each, _COLOURS[name], name)
     title = f"Online: quartiles of {numbers['runs']} runs"
     online.set(title=title, xlabel=f"updates of {_ROWS} examples", ylabel="KL(truth ‖ model)")
-    for axes in (curves, online):
-        axes.legend(frameon=False, loc="lower left")
-    return paths
 
 
-SINGULAR_LINE = {"color": BOUND, "linestyle": "--", "linewidth": 0.8}
+CONE = _Study(
+    model=singular.Cone(1.0, 1),
+    truth=[1.0, 0.0],
+    starts=[[1.0, np.pi - 0.1], [1.5, 2.4], [0.2, 1.8], [1.5, 1.4]],
+    view=lambda theta: (theta[..., 1], theta[..., 0]),
+    labels=("angle θ", "ξ"),
+    edges=([], [0]),
+    updates=4_000,
+).experiment(15, "Trajectories and learning curves on the cone.")
+
+_LOGITS = singular.GaussianMixture(2).logit_chart()
+_MIXTURES = [[0.5, -0.06, -0.04], [0.5, 1.9, 2.1], [0.8, -0.3, 0.1], [0.1, -0.2, 0.2]]
+MIXTURE = _Study(
+    model=_LOGITS,
+    truth=_LOGITS.from_model([0.3, -0.5, 1.0]),
+    starts=_LOGITS.from_model(_MIXTURES),
+    view=lambda alpha: (alpha[..., 2] - alpha[..., 1], _LOGITS.to_model(alpha)[..., 0]),
+    labels=("separation u = w₂ − w₁", "weight v"),
+    edges=([0], [0, 1]),
+).experiment(25, "Trajectories and learning curves of a Gaussian mixture.")
+
+_TEACHER = Perceptron(np.eye(2), a=[1.0, 1.0], activation="erf")
+_PAIRS = (0.3, 0.01, 0.5), (0.3, 0.1, 0.5), (0.6, 0.05, 1.3)
+PLATEAU = _Study(
+    model=singular.PerceptronModel(_TEACHER),
+    truth=_TEACHER.parameters,
+    starts=[[w + gap, w - gap, w - gap, w + gap, a, a] for w, gap, a in _PAIRS],
+    view=lambda x: (np.linalg.norm(x[..., :2] - x[..., 2:4], axis=-1), x[..., 4] + x[..., 5]),
+    labels=("‖w₁ − w₂‖", "a₁ + a₂"),
+    edges=([0], []),
+    damping=1e-3,
+).experiment(25, "The plateau of a perceptron whose two units start nearly equal.")

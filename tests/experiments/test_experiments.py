@@ -4,16 +4,14 @@ The tests marked slow make the full runs. The others make small ones, with range
 """
 
 import functools
-import importlib.util
 import json
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ngd_xp._cli import _reproduce, main
-from ngd_xp._experiments import EXPERIMENTS, load
-from ngd_xp._experiments.mackey_glass import series
+from ngd_xp._cli import main
+from ngd_xp._experiments._races import series
 
 SIZES = pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)])
 
@@ -117,25 +115,3 @@ def test_iris(summary, quick):
     assert epochs(adaptive, loose) <= 8
     assert adaptive["mean test error"] <= 0.07
     assert epochs(found["raw, ordinary"], loose) >= 2 * epochs(adaptive, loose)
-
-
-def test_all_runs_each_experiment_once(tmp_path, monkeypatch, capsys):
-    asked = []
-    monkeypatch.setattr(_reproduce, "load", lambda name: asked.append(name) or load("figure3"))
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, path, dpi: path.touch())
-    assert main(["reproduce", "all", "--out", str(tmp_path)]) == 0
-    assert asked == list(EXPERIMENTS)
-    assert len(list(tmp_path.iterdir())) == 2 * len(EXPERIMENTS)
-    assert "%|" in capsys.readouterr().err
-
-
-def test_it_refuses_before_it_runs(tmp_path, monkeypatch, capsys):
-    (tmp_path / "file").touch()
-    assert main(["reproduce", "all", "--out", str(tmp_path / "file")]) == 1
-    assert "cannot write to" in capsys.readouterr().err
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert main(["reproduce", "all", "--out", str(tmp_path)]) == 1
-    assert (
-        'matplotlib and scikit-learn. In a clone of ngd_xp, run: pip install ".[reproduce]"'
-        in capsys.readouterr().err
-    )

@@ -10,7 +10,18 @@ from typing import Any
 import numpy as np
 
 from .. import Perceptron, singular
-from ._common import BOUND, NATURAL, ORDINARY, OTHER, Advance, Figure, Numbers, panels
+from ._common import (
+    BOUND,
+    NATURAL,
+    ORDINARY,
+    OTHER,
+    Advance,
+    Experiment,
+    Figure,
+    Numbers,
+    panels,
+    spaced,
+)
 
 _BIN = 0.05
 _BLOCK = 500  # data sets that are searched together, over the cells that they reach
@@ -82,7 +93,7 @@ def _series(sizes: Any, gains: Any) -> Numbers:
     return {"N": sizes, "mean": mean, "standard error": error, "fits": fits}
 
 
-def run(quick: bool, advance: Advance) -> Numbers:
+def _run(quick: bool, advance: Advance) -> Numbers:
     rng, x = np.random.default_rng(0), _BIN * np.arange(-150, 151)
     sizes, trials = (10 ** np.arange(2, 5), 20) if quick else (10 ** np.arange(2, 9), 3_000)
     chances = np.exp(-(x**2) / 2) / np.exp(-(x**2) / 2).sum()
@@ -91,7 +102,7 @@ def run(quick: bool, advance: Advance) -> Numbers:
     series = {"mixture": _series(sizes, gains)}
     advance(0.4)
 
-    sizes = np.geomspace(30, *((300, 3) if quick else (30_000, 7))).round().astype(int)
+    sizes = spaced(30, 300, 3) if quick else spaced(30, 30_000, 7)
     for units, name in ((1, "one unit"), (2, "two units")):
         found = []
         for n in sizes:
@@ -106,7 +117,7 @@ def run(quick: bool, advance: Advance) -> Numbers:
     return {"series": series, "summary": summary}
 
 
-def plot(numbers: Numbers, figure: Figure) -> None:
+def _plot(numbers: Numbers, figure: Figure) -> None:
     titles = "Mixture, fitted to N(0, 1)", "One unit, fitted to noise", "Two units, fitted to noise"
     grid = panels(figure, 1, 3)
     for axes, title, each, dim in zip(
@@ -122,3 +133,8 @@ def plot(numbers: Numbers, figure: Figure) -> None:
         axes.axhline(dim, color=OTHER, linestyle="--", linewidth=1, label="regular")
         axes.set(title=title, xlabel="N", ylabel="−2N × training error")
         axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.07))
+
+
+OVERFITTING = Experiment(
+    _run, _plot, 30, "How the training error of a too-large mixture and perceptron grows with N."
+)

@@ -1,15 +1,56 @@
-"""Generalisation and training error on the cone, against a regular model's ±dim/2N."""
+"""The errors of singular models: the least possible, and those in generalisation and training."""
 
 import numpy as np
 
 from .. import singular
-from ._common import BOUND, FOURTH, NATURAL, ORDINARY, OTHER, Advance, Figure, Numbers, panels
+from ._common import (
+    DASHED,
+    FOURTH,
+    NATURAL,
+    ORDINARY,
+    OTHER,
+    Advance,
+    Experiment,
+    Figure,
+    Numbers,
+    panels,
+)
 
 _N = 20
 _PRIORS = {"uniform": NATURAL, "smooth": OTHER, "jeffreys": FOURTH}
 
 
-def run(quick: bool, advance: Advance) -> Numbers:
+def _separation(quick: bool, advance: Advance) -> Numbers:
+    z, u = np.linspace(-8, 8, 161), np.geomspace(0.01, 10, 7 if quick else 46)
+    models: dict[str, singular.GaussianMixture | singular.PopulationCode] = {
+        "Gaussian mixture": singular.GaussianMixture(2),
+        "Population code": singular.PopulationCode(z, correlation=0.5),
+        "With synchrony, α = 0.8": singular.PopulationCode(z, correlation=0.5, synchrony=0.8),
+    }
+    points, close = np.column_stack([0 * u, u, 0 * u + 0.3]), u < 0.101
+    errors, slopes = {}, {}
+    for name, model in models.items():
+        sd = singular.standard_errors(model.separation_chart(), points)
+        fitted = np.polyfit(np.log(u[close]), np.log(sd[close]), 1)[0]
+        errors[name] = dict(zip("wuv", sd.T, strict=True))
+        slopes[name] = dict(zip("wuv", fitted.round(3) + 0, strict=True))
+        advance(1 / len(models))
+    summary = {f"{name}, slopes for u ≤ 0.1": each for name, each in slopes.items()}
+    return {"u": u, "errors": errors, "slopes": slopes, "summary": summary}
+
+
+def _plot_separation(numbers: Numbers, figure: Figure) -> None:
+    grid = panels(figure, 1, 3, sharey=True)
+    for axes, (name, errors) in zip(grid, numbers["errors"].items(), strict=True):
+        for (key, sd), colour in zip(errors.items(), (OTHER, NATURAL, ORDINARY), strict=True):
+            slope = f"{round(numbers['slopes'][name][key], 2) + 0:.2f}".replace("-", "−")
+            axes.loglog(numbers["u"], sd, color=colour, label=f"{key}: slope {slope}")
+        axes.set(title=name, xlabel="separation u")
+        axes.legend(frameon=False, loc="upper right")
+    grid[0].set(ylabel="least standard error, one example")
+
+
+def _generalisation(quick: bool, advance: Advance) -> Numbers:
     cone, trials = singular.Cone(1.0, 2), 500 if quick else 100_000
     distances = np.linspace(0, 8, 3 if quick else 17)  # from the apex, in standard errors
     means, errors = [], []
@@ -40,9 +81,9 @@ def run(quick: bool, advance: Advance) -> Numbers:
     }
 
 
-def plot(numbers: Numbers, figure: Figure) -> None:
+def _plot_generalisation(numbers: Numbers, figure: Figure) -> None:
     near, *apex = panels(figure, 1, 3)
-    regular = {"color": BOUND, "linestyle": "--", "linewidth": 1, "label": "regular: dim = d + 1"}
+    regular = DASHED | {"label": "regular: dim = d + 1"}
     names = ("generalisation", "−training")
     for i, (sign, marker) in enumerate(((1, "o-"), (-1, "s:"))):
         mean, error = sign * numbers["means"][i], 2 * numbers["standard errors"][i]
@@ -63,3 +104,17 @@ def plot(numbers: Numbers, figure: Figure) -> None:
     near.set(title="Maximum likelihood, d = 2", xlabel="true ξ × √N", ylabel="2N × error")
     near.legend(frameon=False)
     apex[0].legend(frameon=False)
+
+
+SEPARATION = Experiment(
+    _separation,
+    _plot_separation,
+    1,
+    "The least error against the separation of two components, with and without synchrony.",
+)
+GENERALISATION = Experiment(
+    _generalisation,
+    _plot_generalisation,
+    10,
+    "Generalisation and training error on the cone, against a regular model's ±dim/2N.",
+)
