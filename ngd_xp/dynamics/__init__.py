@@ -5,16 +5,22 @@ from ._distance import parameter_error
 from ._examples import draw, stream
 from ._flow import flow
 from ._integrate import FlowResult
+from ._overlaps import from_overlaps, overlaps, random_pair
 from ._population import mean_field, population_loss
+from ._record import Record
 
 __all__ = [
     "Angles",
     "FlowResult",
+    "Record",
     "Reparametrized",
     "draw",
     "flow",
+    "from_overlaps",
     "mean_field",
+    "overlaps",
     "parameter_error",
     "population_loss",
+    "random_pair",
     "stream",
 ]

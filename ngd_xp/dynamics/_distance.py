@@ -9,7 +9,7 @@ from .._backend import Array, on_device
 from .._checks import check_size
 from .._models import Angles, Reparametrized, network_of
 from .._network import Layout, Parts
-from ._pair import Model, Pair
+from ._pair import Model, Pair, same_activation
 from ._symmetry import Symmetry, symmetry_of
 
 _MOST_BRANCHES = 100_000
@@ -195,6 +195,11 @@ def parameter_error(student: Model, teacher: Model) -> Array:
             "population_loss to compare different widths."
         )
     check_size("The pairs of units", (*layout.batch, layout.m, layout.m), "Use a smaller batch.")
+    if not same_activation(student, teacher):
+        raise ValueError(
+            "teacher must have the student's activation. Use population_loss to compare networks "
+            "with different ones."
+        )
     symmetry = symmetry_of(network_of(pair.student).activation, backend)
     if isinstance(pair.student, Angles) and isinstance(pair.teacher, Angles):
         squares = _between_angles(pair.student, pair.teacher, symmetry)

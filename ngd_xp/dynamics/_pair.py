@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .._activations import AnyActivation
 from .._backend import Array, sharded
 from .._models import Reparametrized, network_of
 from .._network import Perceptron
@@ -30,8 +29,12 @@ def _in_float64(model: Model) -> Model:
     return model.with_parts(model.parts, backend.xp.float64)
 
 
-def _identity(activation: AnyActivation) -> Any:
-    return activation if isinstance(activation, str) else (activation.value, activation.derivative)
+def same_activation(student: Model, teacher: Model) -> bool:
+    ours, theirs = (
+        x if isinstance(x, str) else (x.value, x.derivative)
+        for x in (network_of(student).activation, network_of(teacher).activation)
+    )
+    return ours == theirs
 
 
 @dataclass(frozen=True)
@@ -63,14 +66,7 @@ class Pair:
                 f"{theirs.batch}. Batch axes never broadcast."
             )
         dtype = student.backend.xp.result_type(student.dtype, teacher.dtype)
-        pair = cls(_in_float64(student), _in_float64(teacher), dtype)
-        own, other = (network_of(model).activation for model in (pair.student, pair.teacher))
-        if _identity(own) != _identity(other):
-            raise ValueError(
-                f"teacher must have the student's activation, {own!r}; got {other!r}. For two "
-                "activations, estimate from examples that dynamics.draw gives."
-            )
-        return pair
+        return cls(_in_float64(student), _in_float64(teacher), dtype)
 
     def export(self, x: Array) -> Array:
         """Give (B, ...) the student's batch axes and the dtype of results."""
