@@ -1,50 +1,16 @@
-"""The Gaussian integrals behind the Fisher matrix: eight m×m tables and each unit's moments."""
+"""Gaussian integrals over pairs of units: the Fisher matrix's tables, and two activations'."""
 
-from typing import NamedTuple
+from ._cross import Units, cross_moments
+from ._pairs import LARGEST, TRAINED_RANGE, Tables, coefficient_tables, require_range
+from ._products import products
 
-from .._activations import BUILTINS, AnyActivation, require_slope
-from .._backend import Array, Backend, spec
-from .._checks import Pending
-from ._portable import portable_tables
-
-# Rounding in h = sz + b grows with both, and is about 1e-10 in h here.
-LARGEST = 1e6
-TRAINED_RANGE = LARGEST / 2  # training stays clear of the limit
-
-
-class Tables(NamedTuple):
-    """Both are indexed by the constants in `spec`."""
-
-    pairs: Array  # (B, TABLES, m, m)
-    units: Array  # (B, m, MOMENTS)
-
-
-def require_range(pending: Pending, s: Array, b: Array) -> None:
-    """The check that must be settled before `coefficient_tables`."""
-    backend, xp = pending.backend, pending.backend.xp
-    sizes = xp.maximum(s, xp.abs(b))
-    pending.require(
-        sizes <= LARGEST,
-        lambda: (
-            f"The Fisher matrix needs the norms of W's columns, and the sizes of b, to be at most "
-            f"{LARGEST:g}; the largest is {float(backend.read(xp.max(sizes))):.3g}. Rescale the "
-            "inputs to unit variance."
-        ),
-    )
-
-
-def coefficient_tables(
-    activation: AnyActivation, backend: Backend, s: Array, b: Array, directions: Array
-) -> Tables:
-    """Integrate, for float64 norms and thresholds (B, m) and unit or zero directions (B, m, r)."""
-    require_slope(activation)
-    m = s.shape[1]
-    if s.shape[0] == 0:
-        return Tables(backend.zeros((0, spec.TABLES, m, m)), backend.zeros((0, m, spec.MOMENTS)))
-    rho = (directions @ directions.mT) * (1 - backend.eye(m))
-    if isinstance(activation, str):
-        kind, edges = BUILTINS[activation][:2]
-        compiled = backend.compiled_tables(kind, edges, s, b, directions, rho)
-        if compiled is not None:
-            return Tables(*compiled)
-    return Tables(*portable_tables(activation, backend, s, b, directions, rho))
+__all__ = [
+    "LARGEST",
+    "TRAINED_RANGE",
+    "Tables",
+    "Units",
+    "coefficient_tables",
+    "cross_moments",
+    "products",
+    "require_range",
+]

@@ -1,34 +1,61 @@
 """Pairs that defeat the series, integrated on their plane with zᵢ = z and zⱼ = ρz + σy."""
 
-from .._backend import Array, spec
+from collections.abc import Callable
+
+from .._backend import Array, Backend, spec
 from ._quadrature import Quadrature
 
 
-def _across(quadrature: Quadrature, slope: Array, offset: Array) -> Array:
-    """Means of f, g, gy and g(y² − 1) at h = slope·y + offset, as four columns."""
-    backend, xp = quadrature.backend, quadrature.backend.xp
+def _moments(quadrature: Quadrature, z: Array, weights: Array, h: Array, order: int) -> Array:
+    """Weight × each function at h × each Heₖ(z), (rows, functions·(order + 1), nodes)."""
+    hermite = [weights, weights * z]
+    for k in range(1, order):
+        hermite.append(z * hermite[k] - k * hermite[k - 1])
+    terms = [f * polynomial for f in quadrature.activate(h) for polynomial in hermite[: order + 1]]
+    return quadrature.backend.xp.stack(terms, axis=1)
+
+
+def _across(quadrature: Quadrature, order: int, slope: Array, offset: Array) -> Array:
+    """The means over y of each function at slope·y + offset, times each Hermite polynomial."""
+    backend = quadrature.backend
 
     def integrate(slope: Array, offset: Array) -> Array:
         edges = quadrature.panels(backend.put(spec.CROSS_EDGES), (quadrature.edges, slope, offset))
         y, weights = quadrature.nodes(edges)
-        f, g = quadrature.activate(slope[:, None] * y + offset[:, None])
-        g = weights * g
-        sums = [
-            backend.vecdot(weights, f),
-            xp.sum(g, axis=1),
-            backend.vecdot(g, y),
-            backend.vecdot(g, y * y - 1),
-        ]
-        return xp.stack(sums, axis=1)
+        h = slope[:, None] * y + offset[:, None]
+        return backend.xp.sum(_moments(quadrature, y, weights, h, order), axis=-1)
 
     panels = spec.CROSS_EDGES.size + quadrature.edges.shape[0]
-    return quadrature.in_slices(integrate, panels * spec.ORDER, (slope, offset))
+    return quadrature.in_slices(integrate, panels * spec.ORDER * (order + 1), (slope, offset))
 
 
-def integrate_planes(
+def plane_moments(first: Quadrature, second: Quadrature, order: int, *pairs: Array) -> Array:
+    """E[α(hᵢ) Heₐ(z) β(hⱼ) He_c(y)], indexed by pair, (α, a) and (β, c).
+
+    α and β are the quadratures' functions. `pairs` are sᵢ, bᵢ, sⱼ, bⱼ, ρ and σ.
+    """
+    backend, xp = first.backend, first.backend.xp
+    si, bi, sj, bj, rho, sigma = pairs
+
+    def integrate(edges: Array, *pair: Array) -> Array:
+        si, bi, sj, bj, rho, sigma = (x[:, None] for x in pair)
+        z, weights = first.nodes(edges)
+        lines = (xp.broadcast_to(sj * sigma, z.shape), sj * rho * z + bj)
+        inner = _across(second, order, *(xp.reshape(x, (-1,)) for x in lines))
+        return _moments(first, z, weights, si * z + bi, order) @ xp.reshape(inner, (*z.shape, -1))
+
+    # The mean over y blurs each of unit j's bends by σ.
+    blur = (sj * sigma)[:, None, None] * backend.put(spec.CROSS_EDGES)
+    blurred = xp.reshape(second.bends[:, None] + blur, (sj.shape[0], -1))
+    lines = [(first.edges, si, bi), (second.edges, sj * rho, bj), (blurred, sj * rho, bj)]
+    edges = first.panels(first.grid(first.width), *lines)
+    return first.in_slices(integrate, edges.shape[1] * spec.ORDER, (edges, *pairs))
+
+
+def plane_tables(
     quadrature: Quadrature, si: Array, bi: Array, ui: Array, sj: Array, bj: Array, uj: Array
-) -> tuple[Array, Array]:
-    """For a list of pairs, the entries [i, j] and [j, i] of every table, each (pairs, TABLES)."""
+) -> Array:
+    """For a list of pairs, the entries [i, j] and [j, i] of every table, (pairs, 2, TABLES)."""
     backend, xp = quadrature.backend, quadrature.backend.xp
     plus, minus = backend.vecdot(ui + uj, ui + uj), backend.vecdot(ui - uj, ui - uj)
     halves = xp.sqrt(xp.stack([plus, minus]) / (plus + minus))
@@ -36,28 +63,37 @@ def integrate_planes(
     c, e = xp.unstack(halves * apart)
     over_c, over_e = xp.unstack(apart / (halves + (1 - apart)))
     rho, sigma = c * c - e * e, 2 * c * e
+    moments = plane_moments(quadrature, quadrature, 2, si, bi, sj, bj, rho, sigma)
+    f, fz, _, g, gz, gzz = (xp.unstack(row, axis=1) for row in xp.unstack(moments, axis=1))
+    ff, gf, gfz, fg, gg, fgz = f[0], g[0], gz[0], f[3], g[3], rho * fz[3] + sigma * f[4]
+    t21, t12, ss, sd, dd = spec.from_plane(c, e, over_c, over_e, gz[3], g[4], gzz[3], gz[4], g[5])
+    lower = xp.stack([ff, gf, gg, gfz - rho * sj * gg, t21, ss, sd, dd], axis=1)
+    upper = xp.stack([ff, fg, gg, fgz - rho * si * gg, t12, ss, -sd, dd], axis=1)
+    return xp.stack([lower, upper], axis=1)
 
-    def integrate(edges: Array, *pair: Array) -> Array:
-        si, bi, sj, bj, rho, sigma = (x[:, None] for x in pair)
-        z, weights = quadrature.nodes(edges)
-        f, g = (weights * x for x in quadrature.activate(si * z + bi))
-        lines = (xp.broadcast_to(sj * sigma, z.shape), sj * rho * z + bj)
-        inner = _across(quadrature, *(xp.reshape(x, (-1,)) for x in lines))
-        f0, g0, g1, g2 = xp.unstack(xp.reshape(inner, (*z.shape, 4)), axis=-1)
-        terms = [f * f0, g * f0, g * f0 * z, f * g0, f * (rho * z * g0 + sigma * g1), g * g0]
-        terms += [g * g0 * z, g * g1, g * g0 * (z * z - 1), g * g1 * z, g * g2]
-        return xp.stack([xp.sum(term, axis=1) for term in terms], axis=1)
 
-    # The mean over y blurs each of unit j's bends by σ.
-    blur = (sj * sigma)[:, None, None] * backend.put(spec.CROSS_EDGES)
-    blurred = xp.reshape(quadrature.bends[:, None] + blur, (sj.shape[0], -1))
-    lines = [(quadrature.edges, si, bi), (quadrature.edges, sj * rho, bj), (blurred, sj * rho, bj)]
-    edges = quadrature.panels(quadrature.grid(quadrature.width), *lines)
-    arrays = (edges, si, bi, sj, bj, rho, sigma)
-    sums = quadrature.in_slices(integrate, edges.shape[1] * spec.ORDER, arrays)
-    ff, gf, gfz, fg, fgz, gg, *moments = xp.unstack(sums, axis=1)
-    t21, t12, ss, sd, dd = spec.from_plane(c, e, over_c, over_e, *moments)
-    return (
-        xp.stack([ff, gf, gg, gfz - rho * sj * gg, t21, ss, sd, dd], axis=1),
-        xp.stack([ff, fg, gg, fgz - rho * si * gg, t12, ss, -sd, dd], axis=1),
-    )
+def on_marked(
+    backend: Backend,
+    marked: Array,
+    first: tuple[Array, ...],
+    second: tuple[Array, ...],
+    integrate: Callable[..., Array],
+) -> Array:
+    """``integrate(*first's, *second's)`` for the pairs marked in (B, m, k), in their places.
+
+    The arrays have one entry for each network and unit. The result is (B, m, k, ...), and means
+    nothing at the other pairs. It is None if no pair is marked.
+    """
+    xp, (_, m, k) = backend.xp, marked.shape
+    marks = backend.cast(xp.reshape(marked, (-1,)), xp.int64)
+    count = int(backend.read(xp.sum(marks)))
+    if count == 0:
+        return None
+    pairs = xp.argsort(1 - marks, stable=True)[:count]
+    taken = [
+        xp.take(xp.reshape(x, (-1, *x.shape[2:])), index, axis=0)
+        for index, arrays in ((pairs // k, first), (pairs // (m * k) * k + pairs % k, second))
+        for x in arrays
+    ]
+    entries = xp.take(integrate(*taken), (xp.cumulative_sum(marks) - 1) * marks, axis=0)
+    return xp.reshape(entries, (*marked.shape, *entries.shape[1:]))

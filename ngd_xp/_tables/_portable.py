@@ -3,12 +3,12 @@
 The method is the kernels': Mehler's series where it converges, and the pair's plane elsewhere.
 """
 
+import functools
 import math
 
 from .._activations import AnyActivation
 from .._backend import Array, Backend, spec
-from ._planes import integrate_planes
-from ._quadrature import Quadrature
+from ._planes import on_marked, plane_tables
 from ._units import integrate_units
 
 
@@ -37,30 +37,6 @@ def _diagonal(backend: Backend, s: Array, moments: Array) -> Array:
     return xp.stack([ff, gf, gg, gfz - s * gg, ggz / 2, (ggzz - gg) / 4, zero, zero], axis=1)
 
 
-def _redo_on_planes(
-    quadrature: Quadrature, s: Array, b: Array, directions: Array, tables: Array, hard: Array
-) -> Array:
-    """Replace the pairs that are marked in the lower triangle `hard`."""
-    backend, xp = quadrature.backend, quadrature.backend.xp
-    batch, m = s.shape
-    marks = backend.cast(xp.reshape(hard, (-1,)), xp.int64)
-    count = int(backend.read(xp.sum(marks)))
-    if count == 0:
-        return tables
-    pairs = xp.argsort(1 - marks, stable=True)[:count]
-    first = pairs // m
-    second = first - first % m + pairs % m
-    units = [xp.reshape(x, (batch * m, *x.shape[2:])) for x in (s, b, directions)]
-    taken = [xp.take(x, index, axis=0) for index in (first, second) for x in units]
-    place = (xp.cumulative_sum(marks) - 1) * marks
-    lower, upper = (
-        xp.moveaxis(xp.reshape(xp.take(entries, place, axis=0), (batch, m, m, -1)), -1, 1)
-        for entries in integrate_planes(quadrature, *taken)
-    )
-    hard = hard[:, None, ...]
-    return xp.where(hard, lower, xp.where(hard.mT, upper.mT, tables))
-
-
 def portable_tables(
     activation: AnyActivation, backend: Backend, s: Array, b: Array, directions: Array, rho: Array
 ) -> tuple[Array, Array]:
@@ -83,6 +59,11 @@ def portable_tables(
     if needed > spec.MAX_TERMS:
         tail = moments[..., spec.TAIL]
         hard = xp.tril(~spec.series_converges(rho, tail[:, :, None], tail[:, None, :]))
-        tables = _redo_on_planes(quadrature, s, b, directions, tables, hard)
+        units = (s, b, directions)
+        redone = on_marked(backend, hard, units, units, functools.partial(plane_tables, quadrature))
+        if redone is not None:
+            lower, upper = xp.unstack(xp.permute_dims(redone, (3, 0, 4, 1, 2)))
+            hard = hard[:, None, ...]
+            tables = xp.where(hard, lower, xp.where(hard.mT, upper.mT, tables))
     on_diagonal = backend.eye(s.shape[1]) > 0
     return xp.where(on_diagonal, _diagonal(backend, s, moments)[..., None], tables), moments

@@ -8,15 +8,18 @@ from .._activations import BUILTINS, AnyActivation
 from .._backend import Array, Backend, slabs, spec
 from ._edges import edges_of, kinks_of
 
+Function = Callable[[AnyActivation, Backend, Array], Array]  # of h, such as φ or φ′
+
 _NODES_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
 class Quadrature:
-    """An activation, the values of h at which its panels end, and the window of z."""
+    """Functions of an activation, the values of h at which its panels end, and the window of z."""
 
     activation: AnyActivation
     backend: Backend
+    functions: Sequence[Function]
     edges: Array
     bends: Array  # the values of h that keep a sharp feature however large the norm is
     reach: float
@@ -24,7 +27,14 @@ class Quadrature:
 
     @classmethod
     def covering(
-        cls, activation: AnyActivation, backend: Backend, s: Array, b: Array, *, far: bool
+        cls,
+        activation: AnyActivation,
+        backend: Backend,
+        s: Array,
+        b: Array,
+        functions: Sequence[Function] = (_activations.value, _activations.derivative),
+        *,
+        far: bool = False,
     ) -> "Quadrature":
         xp = backend.xp
         reach = spec.FAR_REACH if far else spec.NEAR_REACH
@@ -35,11 +45,10 @@ class Quadrature:
             # On a plane, |ρz + σy| goes a little past the reach of z.
             span = float(backend.read(xp.max(xp.abs(b) + 1.4 * reach * s)))
             edges, bends = edges_of(activation, backend, span), backend.put(kinks_of(activation))
-        return cls(activation, backend, backend.put(edges), bends, reach, width)
+        return cls(activation, backend, functions, backend.put(edges), bends, reach, width)
 
-    def activate(self, h: Array) -> tuple[Array, Array]:
-        arguments = (self.activation, self.backend, h)
-        return _activations.value(*arguments), _activations.derivative(*arguments)
+    def activate(self, h: Array) -> list[Array]:
+        return [function(self.activation, self.backend, h) for function in self.functions]
 
     def grid(self, width: float) -> Array:
         """Evenly spaced edges over the window, at most `width` apart."""

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._backend import Array, on_device
-from .._checks import Pending, as_count, as_generator, as_positive
+from .._checks import Pending, as_count, as_generator, as_positive, check_size
 from .._models import network_of
 from .._network import Data
-from ._pair import Model, check_model
+from ._pair import Model, check_model, root_of
 
 _ENTRIES_AT_ONCE = 2**20  # of the inputs, the noise and the hidden units, over the batch
 
@@ -15,13 +15,20 @@ _ENTRIES_AT_ONCE = 2**20  # of the inputs, the noise and the hidden units, over 
 class _Source:
     """The random numbers go example by example, so that a cut between examples changes none."""
 
-    def __init__(self, teacher: Model, noise_std: Any, rng: Any) -> None:
+    def __init__(self, teacher: Model, noise_std: Any, rng: Any, cov: Any) -> None:
         check_model("teacher", teacher)
         self._net, self.backend = network_of(teacher), teacher.backend
         pending, shape = Pending(self.backend), (teacher.layout.p,)
         noise_std = as_positive("noise_std", noise_std, pending, shape, "output", zero=True)
         pending.settle(noise_std >= 0)
         self._noise_std, self._rng = self.backend.cast(noise_std, teacher.dtype), as_generator(rng)
+        self._root = root_of(cov, self._net)
+
+    def require_room(self, rows: int, remedy: str) -> None:
+        layout = self._net.layout
+        check_size(
+            "The examples", (*layout.batch, rows, max(layout.n + layout.p, layout.m)), remedy
+        )
 
     @on_device
     def take(self, rows: int) -> tuple[Array, Array]:
@@ -30,14 +37,19 @@ class _Source:
         normal = self._rng.standard_normal((rows, layout.count, n + layout.p))
         normal = xp.permute_dims(backend.put(normal, net.dtype), (1, 0, 2))
         x = backend.copy(normal[..., :n], net.dtype)  # every later pass is quicker in C order
+        if self._root is not None:
+            root = backend.cast(self._root, net.dtype)
+            x = x * root if root.ndim == 1 else x @ root.mT
         noise = backend.copy(normal[..., n:], net.dtype) * self._noise_std
         z = Data(backend, x, noise).outputs(net.parts, net.activation) + noise
         return layout.unflatten(backend, x), xp.reshape(z, (*layout.batch, rows, *layout.outputs))
 
 
 @on_device
-def draw(teacher: Model, rows: int, noise_std: Any = 0.0, rng: Any = None) -> tuple[Array, Array]:
-    """Examples x ~ N(0, I) and z = teacher(x) + N(0, σ²).
+def draw(
+    teacher: Model, rows: int, noise_std: Any = 0.0, rng: Any = None, *, cov: Any = None
+) -> tuple[Array, Array]:
+    """Examples x ~ N(0, cov) and z = teacher(x) + N(0, σ²).
 
     Parameters
     ----------
@@ -49,11 +61,18 @@ def draw(teacher: Model, rows: int, noise_std: Any = 0.0, rng: Any = None) -> tu
         σ: a number, or one per output. It does not change which x are drawn.
     rng : seed or numpy.random.Generator, optional
         A generator goes on where the last call left it.
+    cov : float or array, (n,) or (n, n), optional
+        The inputs' covariance, as for `fisher`. The default is the identity.
 
     Returns
     -------
     x : array, (..., N, n)
     z : array, (..., N) or (..., N, p)
+
+    Raises
+    ------
+    TooLargeError
+        If the examples would pass the size limit. `stream` has no such limit.
 
     Examples
     --------
@@ -62,7 +81,9 @@ def draw(teacher: Model, rows: int, noise_std: Any = 0.0, rng: Any = None) -> tu
     >>> x.shape, z.shape
     ((100, 5), (100,))
     """
-    return _Source(teacher, noise_std, rng).take(as_count("rows", rows))
+    source, rows = _Source(teacher, noise_std, rng, cov), as_count("rows", rows)
+    source.require_room(rows, "Take them in batches from dynamics.stream.")
+    return source.take(rows)
 
 
 @on_device
@@ -73,14 +94,15 @@ def stream(
     rng: Any = None,
     *,
     batch_rows: int | None = None,
+    cov: Any = None,
 ) -> Iterator[tuple[Array, Array]]:
     """The examples of `draw` as an iterator of (x, z) batches, each drawn when it is asked for.
 
-    However they are cut, x is the same, and z is the same to rounding.
+    However they are cut, they are the same to rounding, and without a full `cov` x is equal.
 
     Parameters
     ----------
-    teacher, rows, noise_std, rng
+    teacher, rows, noise_std, rng, cov
         As for `draw`. `rows` counts all batches together.
     batch_rows : int, optional
         The examples in each batch but the last. By default a batch holds about a million numbers.
@@ -91,10 +113,11 @@ def stream(
     >>> [x.shape for x, z in stream(ngd.Perceptron.random(5, 3), 100, batch_rows=40)]
     [(40, 5), (40, 5), (20, 5)]
     """
-    source, rows = _Source(teacher, noise_std, rng), as_count("rows", rows)
+    source, rows = _Source(teacher, noise_std, rng, cov), as_count("rows", rows)
     if batch_rows is None:
         layout = teacher.layout
         entries = max(1, layout.count) * (layout.n + layout.m + layout.p)
         batch_rows = max(1, _ENTRIES_AT_ONCE // entries)
     step = as_count("batch_rows", batch_rows, least=1)
+    source.require_room(min(step, rows), "Lower batch_rows.")
     return (source.take(min(step, rows - done)) for done in range(0, rows, step))

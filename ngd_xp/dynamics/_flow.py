@@ -7,7 +7,7 @@ from .._backend import NUMPY
 from ._field import flow_from
 from ._integrate import FlowResult
 from ._pair import Model, Pair
-from ._population import gradient_of, loss_and_gradient
+from ._population import gradient_of, mean_loss
 
 
 def flow(
@@ -69,7 +69,7 @@ def flow(
         )
     result = flow_from(
         student,
-        lambda point: loss_and_gradient(point, teacher)[0],
+        lambda point: mean_loss(point, teacher),
         lambda point: gradient_of(point, teacher),
         natural,
         damping,

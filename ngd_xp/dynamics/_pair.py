@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._backend import Array, sharded
+from .._checks import Pending
+from .._fisher._inputs import Gaussian
 from .._models import Reparametrized, network_of
 from .._network import Perceptron
 
@@ -18,6 +20,11 @@ def check_model(name: str, model: Any) -> None:
         )
     if isinstance(model, Perceptron) and sharded(model.parts.W):
         raise TypeError(f"{name} must be in memory, but its W is a Dask array. Compute W first.")
+
+
+def root_of(cov: Any, net: Perceptron) -> Array:
+    """L with LLᵀ = `cov`, or its diagonal, checked against the network. None stands for I."""
+    return None if cov is None else Gaussian.checked(net, None, cov, Pending(net.backend)).L
 
 
 def _in_float64(model: Model) -> Model:

@@ -1,65 +1,57 @@
-"""The mean loss against a teacher, and the mean fields, from the Fisher matrix's integrals.
-
-f − f* is itself a network: the units of both, with the output weights (a, −a*) and the bias c − c*.
-Its output is linear in those, so it is Jv for the direction v that holds them and is zero in W and
-b. With that network's G = E[JᵀΛJ], the loss is ½vᵀGv and its gradient is the student's rows of Gv.
-"""
+"""The mean loss against a teacher, and the mean fields."""
 
 import functools
 from typing import Any
 
 from .._backend import Array, on_device
-from .._fisher import fisher
+from .._checks import Pending, as_positive
+from .._inputs import Affine
 from .._models import network_of, pull_back
-from .._network import Parts, Perceptron
 from ._field import field_at
-from ._pair import Model, Pair
+from ._pair import Model, Pair, root_of
+from ._residual import Residual
+
+_LEAST_NOISE = 1e-100
 
 
-def _difference(student: Perceptron, teacher: Perceptron) -> Perceptron:
-    """The network f − f*, on one flat batch axis and with every part trained."""
-    xp, count, ours = student.backend.xp, student.layout.count, student.parts
-    theirs = Parts(*(xp.broadcast_to(x, (count, *x.shape[1:])) for x in teacher.parts))
-    pairs = ((ours.W, theirs.W), (ours.a, -theirs.a), (ours.b, theirs.b))
-    W, a, b = (xp.concat(pair, axis=1) for pair in pairs)
-    return Perceptron(W.mT, a, b, ours.c - theirs.c, activation=student.activation)
-
-
-def loss_and_gradient(student: Model, teacher: Model, noise_std: Any = 1.0) -> tuple[Array, Array]:
-    """½E‖(f − f*)/σ‖², (B,), and its gradient in the network's θ, (B, d), for a float64 pair."""
-    backend, xp, m = student.backend, student.backend.xp, student.layout.m
-    error = _difference(network_of(student), network_of(teacher))
-    W, a, b, c = error.parts
-    v = error.layout.join(backend, Parts(xp.zeros_like(W), a, xp.zeros_like(b), c))
-    product = fisher(error, noise_std)._times(v[:, None, :])[:, 0, :]
-    rows = Parts(**error.layout.split(backend, product))
-    own = Parts(rows.W[:, :m, :], rows.a[:, :m, :], rows.b[:, :m], rows.c)
-    return backend.at_least(backend.vecdot(v, product) / 2, 0.0), student.layout.join(backend, own)
+def mean_loss(student: Model, teacher: Model) -> Array:
+    """½E‖f − f*‖², (B,), for a float64 pair."""
+    backend, squares = student.backend, Residual.of(*map(network_of, (student, teacher))).squares()
+    return backend.at_least(backend.xp.sum(squares, axis=-1) / 2, 0.0)
 
 
 def gradient_of(student: Model, teacher: Model, noise_std: Any = 1.0) -> Array:
     """v₁ in the student's own parameters, (B, d) or (B, k), for a float64 pair."""
-    return pull_back(student, loss_and_gradient(student, teacher, noise_std)[1][:, None, :])[
-        :, 0, :
-    ]
+    backend, layout, pending = student.backend, student.layout, Pending(student.backend)
+    noise_std = as_positive("noise_std", noise_std, pending, (layout.p,), "output")
+    pending.require(
+        (noise_std > _LEAST_NOISE) & (noise_std < 1 / _LEAST_NOISE),
+        lambda: "noise_std or its reciprocal is too large. Rescale the output.",
+    )
+    residual = Residual.of(network_of(student), network_of(teacher), pending)
+    gradient = layout.join(backend, residual.gradient(noise_std**-2))
+    return pull_back(student, gradient[:, None, :])[:, 0, :]
 
 
 @on_device
-def population_loss(student: Model, teacher: Model) -> Array:
-    """½E‖f(x) − f*(x)‖² for x ~ N(0, I): the mean loss on new examples, less the noise's share.
+def population_loss(student: Model, teacher: Model, *, cov: Any = None) -> Array:
+    """½E‖f(x) − f*(x)‖² for x ~ N(0, cov): the mean loss on new examples, less the noise's share.
 
     Parameters
     ----------
     student : Perceptron or Reparametrized
         One network or a batch, with m units.
     teacher : Perceptron or Reparametrized
-        One network, or a batch of the student's shape, with m* units. It has the student's
-        inputs, outputs and activation.
+        One network, or a batch of the student's shape, with k units. It has the student's inputs
+        and outputs, and any activation.
+    cov : float or array, (n,) or (n, n), optional
+        The inputs' covariance, as for `fisher`. The default is the identity.
 
     Returns
     -------
     array, (...)
-        Never negative. The cost is that of `fisher` for m + m* units.
+        Never negative. The cost is at most about that of `fisher` for m + k units. For erf, relu
+        and sign with no thresholds, the integrals have closed forms.
 
     Notes
     -----
@@ -74,7 +66,9 @@ def population_loss(student: Model, teacher: Model) -> Array:
     1.000000
     """
     pair = Pair.checked(student, teacher)
-    return pair.export(loss_and_gradient(pair.student, pair.teacher)[0])
+    nets = [network_of(pair.student), network_of(pair.teacher)]
+    whiten = Affine(student.backend, colourer=root_of(cov, nets[0])).forward
+    return pair.export(mean_loss(*(net.with_parts(whiten(net.parts), net.dtype) for net in nets)))
 
 
 @on_device

@@ -7,7 +7,9 @@ import pytest
 
 import ngd_xp as ngd
 from ngd_xp import dynamics
+from ngd_xp._errors import TooLargeError
 from ngd_xp.dynamics import Angles, flow, mean_field, parameter_error, population_loss
+from tests.arrays import Arrays
 from tests.problems import CUSTOM, assert_close, build, draw, member
 from tests.reference import definition, teaching
 
@@ -68,6 +70,84 @@ def test_loss_and_gradient_match_integration(activation, parts, p, frozen):
     )
     assert_close(population_loss(student, teacher), loss)
     assert_close(mean_field(student, teacher), gradient)
+
+
+def own_or_builtin(name):
+    return ngd.Activation(*CUSTOM[name]) if name in CUSTOM else name
+
+
+@pytest.mark.parametrize(
+    ("phi", "psi", "parts", "p"),
+    [
+        ("erf", "sign", "Wabc", 2),
+        ("relu", "sign", "Wabc", None),
+        ("tanh", "relu", "Wab", None),
+        ("relu", "hermite3", "Wb", None),
+        ("quadratic", "hermite4", "Wabc", 2),
+        ("gelu", "logistic", "Wac", None),
+        ("leaky", "erf", "Wab", None),
+        ("linear", "elu", "Wab", None),
+        *((phi, psi, "Wa", 2) for phi in ("erf", "relu") for psi in ("erf", "relu", "sign")),
+    ],
+)
+def test_a_teacher_with_another_activation(arrays, phi, psi, parts, p):
+    ours, theirs = draw(2, 2, parts, p, batch=(2,)), draw(2, 2, parts, p, seed=1)
+    ours["W"] /= 2
+    ours["W"][1, :, 0] = 0.7 * theirs["W"][:, 1] + [0, 1e-3]  # past the series, if both have kinks
+    theirs["W"] /= 2
+    if phi in CUSTOM or psi in CUSTOM:
+        arrays = Arrays("numpy")  # which those functions are written for
+    student, teacher = (
+        build(arrays, net, activation=own_or_builtin(name))
+        for net, name in ((ours, phi), (theirs, psi))
+    )
+    last, names = member(ours, 1), [CUSTOM.get(name, name) for name in (phi, psi)]
+    rule = teaching.kinked_grid(last, theirs)
+    loss, gradient = teaching.population(last, theirs, rule, names[0], other=names[1])
+    assert_close(arrays.get(population_loss(student, teacher))[1], loss)
+    alone = build(arrays, last, activation=student.activation)
+    assert_close(arrays.get(population_loss(teacher, alone)), loss)
+    assert_close(arrays.get(mean_field(student, teacher))[1], gradient)
+
+
+def test_a_flow_towards_a_sign_teacher_finds_its_linear_part():
+    student = ngd.Perceptron([[1.0], [0.0]], activation="linear")
+    result = flow(student, ngd.Perceptron([[0.0], [2.0]], activation="sign"), [1.0])
+    assert_close(result.parameters[0], [1 / np.e, np.sqrt(2 / np.pi) * (1 - 1 / np.e)], 1e-7)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "gelu", "erf", "hermite3"])
+def test_a_large_batch_has_the_losses_of_its_members(activation):
+    ours, theirs = draw(3, 2, "Wabc", batch=(300,)), draw(3, 2, seed=1)
+    ours["W"] = theirs["W"] / 2 + ours["W"] * np.geomspace(1e-4, 0.4, 300)[:, None, None]
+    teacher = ngd.Perceptron(**theirs | {"W": theirs["W"] / 2}, activation=activation)
+    losses = population_loss(ngd.Perceptron(**ours, activation=activation), teacher)
+    for at in (0, 150, 299):
+        alone = population_loss(ngd.Perceptron(**member(ours, at), activation=activation), teacher)
+        assert losses[at] == pytest.approx(alone, rel=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("activation", "exact"), [("relu", lambda t: t * t / 4), ("sign", lambda t: 2 * t / np.pi)]
+)
+def test_closed_forms_resolve_a_small_angle(activation, exact):
+    student, teacher = (Angles([angle], activation=activation) for angle in (0.3, 0.3 + 1e-6))
+    assert population_loss(student, teacher) == pytest.approx(exact(1e-6), abs=5e-16, rel=0)
+
+
+@pytest.mark.parametrize("cov", [2.5, [0.5, 2.0], [[2.0, -0.9], [-0.9, 1.0]]])
+def test_inputs_with_a_covariance(arrays, cov):
+    ours, theirs = draw(2, 2), draw(2, 1, seed=1)
+    student, teacher = build(arrays, ours), build(arrays, theirs)
+    full = np.array(cov) if np.ndim(cov) == 2 else np.eye(2) * cov
+    points, weights = teaching.grid(2, 0.08)
+    loss = teaching.population(ours, theirs, (points @ np.linalg.cholesky(full).T, weights))[0]
+    assert_close(arrays.get(population_loss(student, teacher, cov=cov)), loss)
+    x, z = dynamics.draw(teacher, 20_000, rng=0, cov=cov)
+    assert_close(np.cov(arrays.get(x).T), full, 5 * np.sqrt(2 / 20_000))
+    assert_close(arrays.get(z), arrays.get(teacher(x)), 1e-14)
+    first = next(dynamics.stream(teacher, 9, rng=0, batch_rows=4, cov=cov))[0]
+    assert_close(arrays.get(first), arrays.get(x)[:4], 1e-14)
 
 
 @pytest.mark.parametrize("units", [(1, 1), (2, 2)])
@@ -163,7 +243,15 @@ BATCH = ngd.Perceptron(np.ones((3, 2, 2)))
         (lambda: dynamics.stream(NET, 1, batch_rows=0), ValueError, "batch_rows"),
         (lambda: population_loss(NET, BATCH), ValueError, "never broadcast"),
         (lambda: population_loss(NET, ngd.Perceptron([[1]])), ValueError, "2 inputs"),
-        (lambda: population_loss(NET, Angles([0], activation="erf")), ValueError, "activation"),
+        (lambda: parameter_error(NET, Angles([0, 1], activation="erf")), ValueError, "activation"),
+        (lambda: mean_field(Angles([0], activation="sign"), NET), ValueError, "no derivative"),
+        (lambda: dynamics.draw(NET, 10**10), TooLargeError, "dynamics.stream"),
+        (lambda: dynamics.stream(NET, 10**10, batch_rows=10**9), TooLargeError, "batch_rows"),
+        (lambda: dynamics.draw(NET, 1, cov=[[1, 2], [2, 1]]), ValueError, "positive definite"),
+        (lambda: population_loss(NET, NET, cov=[1, 1, 1]), ValueError, "cov must be a number"),
+        (lambda: population_loss(NET, ngd.Perceptron(NET.W * 1e7)), ValueError, "Rescale"),
+        (lambda: population_loss(NET, ngd.Perceptron(NET.W, c=1e200)), ValueError, "Rescale"),
+        (lambda: mean_field(NET, NET, noise_std=1e-200), ValueError, "Rescale"),
         (lambda: mean_field(NET, NET, damping=0.1), ValueError, "natural=True"),
         (lambda: mean_field(NET, NET, natural="no"), TypeError, "natural must be"),
         (lambda: flow(BATCH, NET, [1]), ValueError, "one start"),

@@ -25,7 +25,7 @@ def grid(n, step):
 
 def _panels(edges):
     nodes, weights = np.polynomial.legendre.leggauss(10)
-    edges = np.sort(np.clip(edges, -8, 8))
+    edges = np.sort(np.clip(edges, -10, 10))
     half = np.diff(edges)[..., None] / 2
     z = edges[..., :-1, None] + half * (1 + nodes)
     weights = half * weights * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
@@ -34,22 +34,24 @@ def _panels(edges):
 
 def kinked_grid(*nets):
     """Return a rule for two inputs whose panels end on each line h = 0. None may be upright."""
-    W, b = (np.concatenate([net[name] for net in nets], axis=-1) for name in "Wb")
-    slopes, heights, even = -W[0] / W[1], -b / W[1], np.linspace(-8, 8, 9)
+    W, _, b, _ = zip(*(definition._filled(*_parts(net)) for net in nets), strict=True)
+    W, b = np.hstack(W), np.hstack(b)
+    slopes, heights, even = -W[0] / W[1], -b / W[1], np.linspace(-10, 10, 14)
     pairs = combinations(range(len(b)), 2)
     meetings = [(heights[j] - heights[i]) / (slopes[i] - slopes[j]) for i, j in pairs]
     crossings = (even[:, None] - heights) / slopes
-    first, outer = _panels(np.unique(np.clip([*even, *meetings, *crossings.ravel()], -8, 8)))
+    first, outer = _panels(np.unique(np.clip([*even, *meetings, *crossings.ravel()], -10, 10)))
     lines = first[:, None] * slopes + heights
     second, inner = _panels(np.hstack([lines, np.tile(even, (len(first), 1))]))
     x = np.stack(np.broadcast_arrays(first[:, None], second), axis=-1)
     return x.reshape(-1, 2), (outer[:, None] * inner).ravel()
 
 
-def population(student, teacher, rule, activation="tanh", frozen=(), noise_std=1.0):
-    """Return ½E‖(f − f*)/σ‖² and its gradient in the student's parameters."""
+def population(student, teacher, rule, activation="tanh", frozen=(), noise_std=1.0, other=None):
+    """Return ½E‖(f − f*)/σ‖² and its gradient. `other` is a teacher's own activation."""
     x, weights = rule
-    ours, theirs = (definition.forward(*_parts(net), x, activation) for net in (student, teacher))
+    ours = definition.forward(*_parts(student), x, activation)
+    theirs = definition.forward(*_parts(teacher), x, other or activation)
     error = (ours - theirs).reshape(len(x), -1)
     weighted = weights[:, None] * error / np.square(noise_std)
     J = definition.jacobian(*_parts(student), x, activation, frozen=frozen)

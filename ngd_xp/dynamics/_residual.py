@@ -1,0 +1,130 @@
+"""The student's error f − f*, and its means: the population loss and its gradient.
+
+The error is itself a sum of units: the student's with the weights a, the teacher's with −a*, and a
+constant one with c − c*. So each mean is a sum over pairs of units.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .. import _activations
+from .._backend import Array, Backend, spec
+from .._checks import Pending, check_size
+from .._linalg import Span, span_of
+from .._network import Parts, Perceptron
+from .._tables import Units, coefficient_tables, cross_moments, products, require_range
+from ._pair import same_activation
+
+_LARGEST_OUTPUT = 1e100
+
+
+class Group(NamedTuple):
+    """Units with one activation."""
+
+    units: Units
+    weights: Array  # (B, units, p)
+    shared: bool = False  # whether they are the same in every network, but for their coordinates
+
+
+def _constant(like: Units) -> Units:
+    """One unit whose output is 1."""
+    _, s, b, U = like.at(units=slice(1))
+    return Units("linear", 0 * s, 1 + 0 * b, 0 * U)
+
+
+@dataclass(frozen=True)
+class Residual:
+    """The first m units of the first group are the student's."""
+
+    student: Perceptron
+    groups: list[Group]
+    W: Array  # (B, m + k, n): the student's rows, and then the teacher's
+    span: Span  # of those; it gives the units' directions their coordinates
+
+    @classmethod
+    def of(
+        cls, student: Perceptron, teacher: Perceptron, pending: Pending | None = None
+    ) -> "Residual":
+        """For a float64 pair, with one read that also settles `pending`."""
+        backend, xp, ours = student.backend, student.backend.xp, student.parts
+        count, m, pending = student.layout.count, student.layout.m, pending or Pending(backend)
+        width = m + teacher.layout.m
+        check_size("The pairs of units", (count, width, width), "Use fewer units or networks.")
+        theirs = Parts(*(xp.broadcast_to(x, (count, *x.shape[1:])) for x in teacher.parts))
+        pairs = ((ours.W, theirs.W), (ours.a, -theirs.a), (ours.b, theirs.b))
+        W, a, b = (xp.concat(pair, axis=1) for pair in pairs)
+        c = (ours.c - theirs.c)[:, None, :]
+        pending.require(
+            xp.abs(xp.concat([a, c], axis=1)) < _LARGEST_OUTPUT,
+            lambda: f"a and c must be below {_LARGEST_OUTPUT:g} in size. Rescale the output.",
+        )
+        level = False
+
+        def decide(norms: Array, *questions: Array) -> list[bool]:
+            nonlocal level
+            require_range(pending, norms, b)
+            level, *answers = pending.settle(c == 0, *questions)
+            return answers
+
+        span = span_of(backend, W, decide)
+        units = Units(student.activation, span.norms, b, span.directions)
+        groups = [Group(units, a)]
+        if not same_activation(student, teacher):
+            other = units.at(units=slice(m, None))._replace(activation=teacher.activation)
+            groups = [Group(units.at(units=slice(m)), ours.a)]
+            groups.append(Group(other, -theirs.a, shared=count > teacher.layout.count))
+        if not level:
+            groups.append(Group(_constant(units), c, shared=count > 1))
+        return cls(student, groups, W, span)
+
+    @property
+    def backend(self) -> Backend:
+        return self.student.backend
+
+    @functools.cached_property
+    def own(self) -> Units:
+        return self.groups[0].units.at(units=slice(self.student.layout.m))
+
+    def squares(self) -> Array:
+        """E[(f − f*)²] for each output, (B, p). Rounding can make it negative."""
+        backend, xp, total = self.backend, self.backend.xp, 0.0
+        for at, (units, weights, shared) in enumerate(self.groups):
+            one = units.at(slice(1)) if shared else units
+            paired = products(backend, one, one) @ weights
+            for other in self.groups[:at]:
+                paired += 2 * products(backend, units, other.units) @ other.weights
+            total += xp.sum(weights * paired, axis=1)
+        return total
+
+    def _couplings(self) -> Iterator[tuple[Array, ...]]:
+        """Between the student's unit i and each group's unit j, all (B, m, units):
+
+        E[fᵢfⱼ], E[gᵢfⱼ], and the shares of uᵢ and of uⱼ in E[gᵢfⱼx].
+        """
+        backend, own, (units, *_) = self.backend, self.own, self.groups[0]
+        tables = coefficient_tables(own.activation, backend, *units[1:]).pairs
+        ff, gf, gg, along = backend.xp.unstack(tables[:, : spec.T21, : own.s.shape[1], :], axis=1)
+        yield ff, gf, along, gg * units.s[:, None, :]
+        both = (_activations.value, _activations.derivative)
+        for units, *_ in self.groups[1:]:
+            X = cross_moments(backend, own, both, units, both[:1], 1)
+            along = X[..., 3, 0] - (own.U @ units.U.mT) * X[..., 2, 1]
+            yield X[..., 0, 0], X[..., 2, 0], along, X[..., 2, 1]
+
+    def gradient(self, precision: Array) -> Parts:
+        """Of ½E[(f − f*)ᵀΛ(f − f*)], for Λ's diagonal (p,). `c` is None unless it is trained."""
+        backend, xp, layout = self.backend, self.backend.xp, self.student.layout
+        columns = zip(*self._couplings(), strict=True)
+        ff, gf, along, across = (xp.concat(column, axis=-1) for column in columns)
+        weights = xp.concat([group.weights for group in self.groups], axis=1) * precision
+        gains, s = self.student.parts.a @ weights.mT, self.span.norms[..., None]
+        U = self.W / (s + backend.cast(s == 0))
+        W = backend.matmul((gains * across)[..., : U.shape[1]], U)
+        W += backend.vecdot(gains, along)[..., None] * U[:, : layout.m, :]
+        c = None
+        if "c" in layout.trained:
+            means = [products(backend, _constant(self.own), group.units) for group in self.groups]
+            c = (xp.concat(means, axis=-1) @ weights)[:, 0, :]
+        return Parts(W, ff @ weights, backend.vecdot(gains, gf), c)
