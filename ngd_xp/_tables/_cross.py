@@ -163,7 +163,8 @@ def cross_moments(
         sigma = backend.at_least(sigma * backend.cast(sigma > spec.PARALLEL), least_sine)
         over = backend.cast(sigma > 0) / (sigma + backend.cast(sigma == 0))
         powers = xp.stack([over**c for _ in betas for c in range(order + 1)], axis=-1)
-        return plane_moments(*rules, order, si, bi, sj, bj, rho, sigma) * powers[:, None, :]
+        moments = plane_moments(rules[0], rules[1], order, si, bi, sj, bj, rho, sigma)
+        return moments * powers[:, None, :]
 
     redone = on_marked(backend, hard, first[1:], second[1:], on_planes)
     return sums if redone is None else xp.where(hard[..., None, None], redone, sums)

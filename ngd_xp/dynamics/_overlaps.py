@@ -53,7 +53,8 @@ def _network(name: str, W: Array, keywords: Keywords, activation: Any, like: Any
     if not isinstance(keywords, Mapping | None) or set(keywords or ()) - set(_KEYS):
         raise TypeError(f"{name} must be a dictionary with keys among {_KEYS}; got {keywords!r}.")
     (backend, dtype), options = like, {"activation": activation, **(keywords or {})}
-    batch, m, outputs = W.shape[:-2], W.shape[-1], ()
+    batch, m = W.shape[:-2], W.shape[-1]
+    outputs: tuple[int, ...] = ()
     for part in (part for part in "abc" if options.get(part) is not None):
         x = backend.cast(as_floats(f"{name}'s {part}", options[part], backend, dtype), dtype)
         own = outputs if part == "c" else (m,)
