@@ -4,8 +4,10 @@ import numpy as np
 
 import ngd_xp as ngd
 from ngd_xp._backend import _lapack
-from ngd_xp._fisher._iteration import Iteration
-from ngd_xp._fisher._method import Method
+from ngd_xp._checks import Pending
+from ngd_xp._fisher import White
+from ngd_xp._fisher.white._inverse import DampedCore
+from ngd_xp._operators import Method
 from ngd_xp_kernels.cpu import solver as cpu
 
 from .common import machine, median_seconds
@@ -39,7 +41,8 @@ def direct_or_iterative(xp, synchronize, shapes=SHAPES):
         def milliseconds(method, G=G, v=v):
             return 1e3 * median_seconds(lambda: (G.solve(v, DAMPING, method), synchronize()), 3)
 
-        chosen = "cg" if Method().steps(G._structure, k) else "schur"
+        core = net.layout.with_inputs(min(n, m))
+        chosen = "cg" if Method().steps(net.backend, core, n, k) else "schur"
         print(
             f"{networks:8}{n:7}{m:5}{k:9}{milliseconds('schur'):11.1f}{milliseconds('cg'):11.1f}"
             f"   {chosen}"
@@ -49,9 +52,11 @@ def direct_or_iterative(xp, synchronize, shapes=SHAPES):
 def step_counts():
     print("      n    m   undamped steps to a residual of 1e-10")
     for n, m in STEP_SHAPES:
-        core = ngd.fisher(ngd.Perceptron.random(n, m, rng=0))._structure.core
+        net = ngd.Perceptron.random(n, m, rng=0)
+        G = White.of(net, np.ones(1), Pending(net.backend))
+        core = DampedCore(net, G.entries, G.basis, np.zeros(1), None)
         v = np.random.default_rng(1).normal(size=(1, 1, core.layout.d))
-        outcome = Iteration(core, np.zeros(1)).solve(v, 1e-10, 2_000)
+        outcome = core.iteration().solve(v, 1e-10, 2_000)
         print(
             f"{n:7}{m:5}{outcome.steps:8}{'' if outcome.converged.all() else ', and short of it'}"
         )

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from ._activations import AnyActivation, check_activation
 from ._backend import Array, on_device, spec
-from ._checks import Pending, as_floats, shared_backend
-from ._fisher import fisher
+from ._checks import Pending, as_floats, check_size, shared_backend
+from ._fisher import White
 from ._network import Perceptron, check_network
+from ._operators import Method, export
 from ._tables import coefficient_tables, require_range
 
 __all__ = ["committee_constants", "d1", "d2"]
@@ -17,6 +20,8 @@ def _moment(which: int, w: Any, b: Any, activation: AnyActivation) -> Array:
     backend, dtype = shared_backend(w=w, b=b)
     xp = backend.xp
     w, b = as_floats("w", w, backend, dtype), as_floats("b", b, backend, dtype)
+    shape = np.broadcast_shapes(tuple(w.shape), tuple(b.shape))
+    check_size("The result", shape, "Pass fewer values of w and b at a time.")
     pending = Pending(backend)
     pending.require(w >= 0, lambda: "w is the norm of a weight vector, so it cannot be negative.")
     require_range(pending, w, b)
@@ -81,6 +86,9 @@ def committee_constants(net: Perceptron) -> tuple[Array, Array]:
     if layout.m == layout.n:  # an input that no unit sees makes C part of the matrix
         W = backend.xp.concat([net.parts.W, backend.xp.zeros_like(net.parts.W[..., :1])], axis=-1)
         net = net.with_parts(net.parts._replace(W=W), net.dtype)
-    inverse = fisher(net).inverse(method="schur")
-    core, c1 = (factor.inverse_trace() for factor in inverse._factors)
-    return inverse._export_numbers(core - layout.m * c1), inverse._export_numbers(c1)
+    pending = Pending(backend)
+    G = White.of(net, backend.zeros((layout.p,)) + 1, pending)
+    inverse, status = G.damped(backend.zeros((layout.count,)), Method("schur"), 1, pending)
+    status.report(layout, damping_to="solve or inverse")
+    core, c1 = (factor.inverse_trace() for factor in inverse.factors())
+    return export(net, core - layout.m * c1), export(net, c1)

@@ -68,6 +68,9 @@ class Backend:
         answers = self.read(self.xp.stack([self.xp.all(flag) for flag in flags]))
         return [bool(answer) for answer in answers]
 
+    def holds(self, flag: Array) -> bool:
+        return self.all_true([flag])[0]
+
     def put(self, host: Any, dtype: Any = None) -> Array:
         """Copy host data to the device, as float64 unless told otherwise."""
         dtype = self.xp.float64 if dtype is None else dtype

@@ -22,10 +22,16 @@ _FAN_IN = 8
 
 def checked(name: str, x: Array) -> Array:
     """`x` without empty chunks, on which Dask's reshapes and reductions fail."""
-    if type(x._meta) is not np.ndarray:
+    if hasattr(x, "expr"):
         raise TypeError(
-            f"{name} is a Dask array of {type(x._meta).__name__} chunks. Only plain NumPy chunks "
-            "are supported; convert them with map_blocks."
+            f"{name} is a Dask array made with array.query-planning on, which lacks operations "
+            "that are needed here. Turn that setting off before dask.array is first imported, or "
+            f"pass {name}.compute()."
+        )
+    if (kind := type(da.utils.meta_from_array(x))) is not np.ndarray:
+        raise TypeError(
+            f"{name} is a Dask array of {kind.__name__} chunks. Only plain NumPy chunks are "
+            "supported; convert them with map_blocks."
         )
     if np.isnan(x.shape).any():
         raise ValueError(f"{name} has chunks of unknown size. Call {name}.compute_chunk_sizes().")

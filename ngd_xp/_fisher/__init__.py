@@ -1,7 +1,16 @@
-"""From a network and its tables to the Fisher operator and its inverse."""
+"""From a network and its tables to the Fisher matrix: one System for each law of the inputs."""
 
+from .._operators import Fisher, FisherInverse
 from ._build import cramer_rao_bound, fisher
-from ._inverse import FisherInverse
-from ._matrix import Fisher
+from .white import Entries, White, check_solvable, survey
 
-__all__ = ["Fisher", "FisherInverse", "cramer_rao_bound", "fisher"]
+__all__ = [
+    "Entries",
+    "Fisher",
+    "FisherInverse",
+    "White",
+    "check_solvable",
+    "cramer_rao_bound",
+    "fisher",
+    "survey",
+]

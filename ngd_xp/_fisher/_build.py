@@ -4,11 +4,20 @@ from typing import Any
 
 from .._backend import Array, on_device
 from .._checks import Pending, as_number, as_positive
+from .._inputs import Gaussian
 from .._network import Perceptron, check_network
-from ._gaussian import gaussian_fisher
-from ._inputs import Gaussian
-from ._matrix import Fisher
-from ._structure import Structure
+from .._operators import Fisher, Information, export
+from .gaussian import gaussian_information
+from .white import White
+
+
+def _information(net: Perceptron, noise_std: Any, mean: Any, cov: Any) -> Information:
+    check_network(net)
+    pending = Pending(net.backend)
+    noise_std = as_positive("noise_std", noise_std, pending, (net.layout.p,), "output")
+    if mean is None and cov is None:
+        return White.of(net, noise_std, pending)
+    return gaussian_information(net, noise_std, Gaussian.checked(net, mean, cov, pending), pending)
 
 
 @on_device
@@ -29,7 +38,7 @@ def fisher(net: Perceptron, noise_std: Any = 1.0, *, mean: Any = None, cov: Any 
         The inputs' mean, shared by the batch. The default is zero.
     cov : float or array, (n,) or (n, n), optional
         One variance, one for each input, or a positive definite covariance, shared by the batch.
-        The default is the identity. docs/inputs.md gives the cost of each call.
+        The default is the identity.
 
     Returns
     -------
@@ -46,12 +55,7 @@ def fisher(net: Perceptron, noise_std: Any = 1.0, *, mean: Any = None, cov: Any 
     >>> ngd.fisher(unit, mean=[0.0, 3.0], cov=[4.0, 1.0]).diagonal()
     array([2., 5.])
     """
-    check_network(net)
-    pending = Pending(net.backend)
-    noise_std = as_positive("noise_std", noise_std, pending, (net.layout.p,), "output")
-    if mean is None and cov is None:
-        return Fisher(Structure.of(net, noise_std, pending))
-    return gaussian_fisher(net, noise_std, Gaussian.checked(net, mean, cov, pending), pending)
+    return Fisher(_information(net, noise_std, mean, cov))
 
 
 @on_device
@@ -97,5 +101,4 @@ def cramer_rao_bound(
     0.000150
     """
     n_samples = as_number("n_samples", n_samples)
-    inverse = fisher(net, noise_std, mean=mean, cov=cov).inverse(method="schur")
-    return inverse._export_numbers(inverse._trace() / n_samples)
+    return export(net, _information(net, noise_std, mean, cov).inverse().trace() / n_samples)

@@ -1,10 +1,13 @@
 """The laws of the inputs, and the affine change of variables that whitens them."""
 
-from ._affine import Affine
+from ._affine import Affine, Change
+from ._gaussian import Gaussian
 from ._table import WhiteInputs, average, column_means, emphasised, greatest_size, whiten
 
 __all__ = [
     "Affine",
+    "Change",
+    "Gaussian",
     "WhiteInputs",
     "average",
     "column_means",

@@ -1,10 +1,11 @@
 """The affine change of a network's inputs, under which it computes the same function."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._backend import Array, Backend
-from .._network import Parts
+from .._network import Layout, Parts
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,14 @@ class Affine:
             return b
         return sign * self.backend.vecdot(W, self.mean) + (0.0 if b is None else b)
 
+    def weights(self, W: Array, *, transposed: bool = False) -> Array:
+        """W @ colourer, or W @ colourerᵀ."""
+        return self._times(W, self.colourer, transposed=transposed)
+
     def forward(self, parts: Parts) -> Parts:
         """From a network on x to the one on u: (W @ colourer, b + W·mean)."""
         W, a, b, c = parts
-        return Parts(self._times(W, self.colourer), a, self._shifted(b, W, 1), c)
+        return Parts(self.weights(W), a, self._shifted(b, W, 1), c)
 
     def back(self, parts: Parts) -> Parts:
         """From a network on u to the one on x: W′ = W @ whitenerᵀ, and b − W′·mean."""
@@ -49,5 +54,26 @@ class Affine:
 
     def pull(self, parts: Parts) -> Parts:
         """The transpose of `forward`, which takes a gradient on u to the one on x."""
-        W = self._times(parts.W, self.colourer, transposed=True)
+        W = self.weights(parts.W, transposed=True)
         return parts._replace(W=W if self.mean is None else W + parts.b[..., None] * self.mean)
+
+
+@dataclass(frozen=True)
+class Change:
+    """`Affine.forward` on flat rows (B, k, d), and its transpose. Only `target` need have a b."""
+
+    affine: Affine
+    source: Layout
+    target: Layout
+
+    def _map(self, move: Callable[[Parts], Parts], V: Array, old: Layout, new: Layout) -> Array:
+        if self.affine.mean is None and self.affine.colourer is None:
+            return V
+        parts = old.split(self.affine.backend, V)
+        return new.join(self.affine.backend, move(Parts(*map(parts.get, Parts._fields))))
+
+    def __call__(self, V: Array) -> Array:
+        return self._map(self.affine.forward, V, self.source, self.target)
+
+    def transposed(self, V: Array) -> Array:
+        return self._map(self.affine.pull, V, self.target, self.source)

@@ -2,11 +2,13 @@
 
 from ._axes import Axes
 from ._cg import ConjugateGradients, Outcome
-from ._factor import Factor, square_root
+from ._factor import DOUBTFUL, SINGULAR, Factor, square_root
 from ._power import greatest_eigenvalue, probe
 from ._span import Basis, Span, span_of
 
 __all__ = [
+    "DOUBTFUL",
+    "SINGULAR",
     "Axes",
     "Basis",
     "ConjugateGradients",

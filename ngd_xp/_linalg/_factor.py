@@ -8,12 +8,20 @@ import numpy as np
 from .._backend import Array, Backend
 from ._power import greatest_eigenvalue, probe
 
+# Reciprocal conditions of a matrix with unit diagonal.
+SINGULAR = 1e-13
+DOUBTFUL = 1e-10
+
 
 def square_root(backend: Backend, A: Array, sizes: Array) -> Array:
-    """F with FᵀF = A, which may be singular. `sizes` is A's diagonal, or near it."""
+    """F with FᵀF = A, which may be singular. `sizes` is A's diagonal, or near it.
+
+    Each column's rounding is relative to its own size, so a column of size zero is zero.
+    """
     xp, scale = backend.xp, backend.unit_scale(sizes)
     values, vectors = backend.decompose(xp.linalg.eigh, A * scale[:, :, None] * scale[:, None, :])
-    return xp.sqrt(backend.at_least(values, 0.0))[:, :, None] * vectors.mT / scale[:, None, :]
+    values, sizes = (xp.sqrt(backend.at_least(x, 0.0)) for x in (values, sizes))
+    return values[:, :, None] * vectors.mT * sizes[:, None, :]
 
 
 @dataclass(frozen=True)
@@ -76,9 +84,9 @@ class Factor:
         xp = self.backend.xp
         return 2 * xp.sum(xp.log(xp.linalg.diagonal(self.L) / self.scale), axis=-1)
 
-    def bounds(self, damping: Array) -> tuple[Array, Array]:
-        """Bounds that hold the scaled matrix's eigenvalues, from the damping and the trace."""
-        return damping * self.backend.xp.min(self.scale, axis=-1) ** 2, self._sum_of_squares(self.L)
+    def trace(self) -> Array:
+        """That of the scaled matrix, which bounds its eigenvalues."""
+        return self._sum_of_squares(self.L)
 
     def extremes(self) -> tuple[Array, Array]:
         """Estimates of the scaled matrix's least and greatest eigenvalues, by power iteration."""

@@ -1,5 +1,6 @@
 """Coordinates over a network or a density, and their Fisher metric."""
 
+from .._fisher import check_solvable
 from ._dense import Metric, factor_dense
 from ._metric import DenseMetric, Product, metric_of, within_range
 from ._point import Point, widened
@@ -12,6 +13,7 @@ __all__ = [
     "Point",
     "Product",
     "Reparametrized",
+    "check_solvable",
     "factor_dense",
     "metric_of",
     "network_of",

@@ -31,7 +31,7 @@ class Metric:
     def __init__(self, net: Any, loss: int, curvature: float = 1.0) -> None:
         self._layout = net.layout
         if hasattr(net, "_information"):
-            metric = DenseMetric(net.backend, *net._information(1.0))
+            metric: Any = DenseMetric(net.backend, *net._information(1.0))
         else:
             metric = metric_of(net, curvature**-0.5, loss)
         self._metric, self.sizes, self.rough_inverse = metric, metric.sizes, metric.rough_inverse

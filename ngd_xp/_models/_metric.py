@@ -7,12 +7,10 @@ from typing import Any, Protocol, TypeAlias
 
 from .._backend import Array, Backend, spec
 from .._checks import Pending, as_positive
-from .._fisher._method import Method
-from .._fisher._solver import Solver
-from .._fisher._structure import Structure, survey
+from .._fisher import White, survey
 from .._linalg import Factor
 from .._network import Perceptron
-from .._operators import judged_factor
+from .._operators import Method, judged_factor
 from .._status import SOUND, Status
 from .._tables import TRAINED_RANGE
 from ._point import Point
@@ -89,28 +87,29 @@ class NetworkMetric:
         self._build, self.status = survey(net, noise_std, pending)
 
     @functools.cached_property
-    def _structure(self) -> Structure:
+    def _matrix(self) -> White:
         self.status.report(self._net.layout)
         return self._build()
 
     def sizes(self) -> Array:
-        return self._structure.whole().sizes
+        return self._matrix.whole().sizes
 
     def diagonal(self) -> Array:
-        return self._structure.whole().diagonal()
+        return self._matrix.diagonal()
 
     def times(self, V: Array) -> Array:
-        core = self._structure.core
-        return self._structure.apply(V, core.times, core.C)
+        return self._matrix.times(V)
 
     def inverse(self, damping: Array, vectors: int) -> tuple[Product, Status]:
         if self.status.failed:
             return self.times, self.status  # which raises
-        solver = Solver(self._structure, damping, Method(), vectors, Pending(self._net.backend))
-        return solver.solve, solver.status
+        inverse, status = self._matrix.damped(
+            damping, Method(), vectors, Pending(self._net.backend)
+        )
+        return inverse.times, status
 
     def rough_inverse(self, damping: Array, vectors: int) -> Product:
-        return Solver(self._structure, damping, _ROUGH, vectors, None).solve
+        return self._matrix.damped(damping, _ROUGH, vectors, None)[0].times
 
 
 @functools.singledispatch

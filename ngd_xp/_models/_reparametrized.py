@@ -358,6 +358,7 @@ def _committee(activation: AnyActivation, alpha: Array) -> Perceptron:
 def _turns(alpha: Array) -> Array:
     backend, (*batch, m) = shared_backend(alpha=alpha)[0], alpha.shape
     xp = backend.xp
+    check_size("The Jacobian", (*batch, 2 * m, m), "Use fewer angles or a smaller batch.")
     own = backend.cast(backend.eye(m), alpha.dtype)[:, None, :]
     across = xp.stack([-xp.sin(alpha), xp.cos(alpha)], axis=-1)
     return xp.reshape(across[..., None] * own, (*batch, 2 * m, m))

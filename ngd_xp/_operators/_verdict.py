@@ -5,11 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from .._backend import Array, Backend
-from .._linalg import Factor
+from .._linalg import DOUBTFUL, SINGULAR, Factor
 from .._status import SOUND, Cause, Code, Status
-
-SINGULAR = 1e-13
-DOUBTFUL = 1e-10
 
 # Says why one network's matrix is singular (True) or nearly so (False), as the Cause's finding.
 Why = Callable[[int, bool], Cause]
@@ -41,6 +38,18 @@ def judge(
     return Status(codes, figures, explain)
 
 
+def judge_losses(backend: Backend, count: int, losses: dict[Cause, Array]) -> Status:
+    """The status where rounding grows by these factors, () or (B,), as by condition numbers."""
+    xp = backend.xp
+    each = xp.stack([backend.zeros((count,)) + loss for loss in losses.values()])
+
+    def why(index: int, singular: bool) -> Cause:
+        return list(losses)[backend.read(each[:, index]).argmax()]
+
+    rcond = 1 / backend.at_least(xp.max(each, axis=0), 1.0)
+    return judge(backend, rcond, why, measure="effective reciprocal condition")
+
+
 def judged_factor(
     backend: Backend, matrices: Array, sizes: Array, damping: Array
 ) -> tuple[Factor, Status]:
@@ -61,9 +70,7 @@ def judged_factor(
         return Cause(finding, ("rescale the parameters",))
 
     status = judge(backend, xp.where(factor.positive, ratio, xp.zeros_like(ratio)), why)
-    if (
-        status.failed
-        and not (finite := backend.read(xp.all(xp.isfinite(matrices), axis=(1, 2)))).all()
-    ):
-        status = Status(np.where(finite, status.codes, Code.NOT_FINITE), status.figures, not_finite)
+    if status.failed and not backend.holds(finite := xp.all(xp.isfinite(matrices), axis=(1, 2))):
+        codes = np.where(backend.read(finite), status.codes, Code.NOT_FINITE)
+        status = Status(codes, status.figures, not_finite)
     return factor, status

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._backend import Array, sharded
 from .._checks import Pending
-from .._fisher._inputs import Gaussian
+from .._inputs import Gaussian
 from .._models import Reparametrized, network_of
 from .._network import Perceptron
 

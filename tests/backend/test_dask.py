@@ -10,6 +10,7 @@ from distributed.sizeof import safe_sizeof
 from numpy.testing import assert_array_equal
 
 import ngd_xp as ngd
+from tests.backend.test_kernels import output, python
 from tests.problems import CUSTOM, assert_close, draw
 from tests.reference import definition
 
@@ -210,6 +211,23 @@ def test_bad_input():
         ngd.train(net, normal(5, 9), normal(5))
     with pytest.raises(TypeError, match="are of dask"):
         ngd.fisher(net).to_scipy()
+
+
+def test_query_planning_is_refused_with_a_remedy():
+    """Dask reads the setting once, when it is imported."""
+    code = """
+        import dask.array as da, ngd_xp as ngd
+        net = ngd.Perceptron([[1.0], [2.0]])
+        x, v = da.ones((4, 2)), da.ones(2)
+        for call, array in [(ngd.Perceptron, x), (net, x), (ngd.fisher(net).solve, v)]:
+            try:
+                call(array)
+            except TypeError as error:
+                print(error)
+    """
+    assert (
+        output(python(code, DASK_ARRAY__QUERY_PLANNING="True")).count("Turn that setting off") == 3
+    )
 
 
 def test_on_a_cluster_of_two_processes():

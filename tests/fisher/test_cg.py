@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ngd_xp as ngd
-from ngd_xp._fisher._structure import Structure
+from ngd_xp._fisher import Entries
 from tests.fisher.test_verdict import SINGULAR, network
 from tests.problems import MODELS, assert_close, build, dampings, draw, reference
 from tests.reference import definition
@@ -22,8 +22,8 @@ def residual(G, step, v, damping):
 @pytest.fixture
 def dense_cores(monkeypatch):
     """One entry for each dense core that is formed."""
-    made, dense_core = [], Structure.dense_core
-    monkeypatch.setattr(Structure, "dense_core", lambda self: made.append(1) or dense_core(self))
+    made, dense_core = [], Entries.dense_core
+    monkeypatch.setattr(Entries, "dense_core", lambda self: made.append(1) or dense_core(self))
     return made
 
 
@@ -128,6 +128,18 @@ def test_weak_parameters_and_extreme_vectors_are_solved_too():
             assert_close(inverse @ (size * v) / size / scale, expected)
 
 
+@pytest.mark.parametrize("cov", [None, 1.0])
+@pytest.mark.parametrize("W", [[[3e4]], [[1e4], [0.0]], [[1e3, -400.0]]])
+def test_sharp_units_whose_products_cancel(W, cov):
+    """The error grows as the square of the norm, since TSS cancels T11."""
+    parts = {"W": np.array(W), "a": np.ones(len(W[0])), "b": np.full(len(W[0]), 0.2)}
+    G, dense = ngd.fisher(ngd.Perceptron(**parts), cov=cov), definition.fisher(**parts)
+    v, scale = np.ones(len(dense)), np.diag(dense) ** -0.5
+    expected = np.linalg.solve(dense * np.outer(scale, scale), scale * v)
+    for method in ("schur", "cg"):
+        assert_close(G.solve(v, method=method) / scale, expected, 1e-6)
+
+
 def test_falling_short_is_an_error_with_the_residual(arrays):
     G, v = ngd.fisher(build(arrays, draw(4, 6, batch=(2,)))), normal(2, 36)
     v[0] = 0
@@ -137,7 +149,7 @@ def test_falling_short_is_an_error_with_the_residual(arrays):
     with pytest.raises(np.linalg.LinAlgError, match="may be singular"):
         G.inverse(0, "cg", max_steps=2)
     with pytest.raises(
-        ngd.ConvergenceError, match=r"residual of \d\.\de-1\d\. Raise damping=, or raise tol="
+        ngd.ConvergenceError, match=r"residual of \d\.\de-1\d\. Raise damping=.*, or raise tol="
     ):
         G.solve(v, 1e-3, "cg", tol=1e-20)
 

@@ -117,9 +117,8 @@ def test_samples_have_the_operator_as_covariance(name, extra):
 
 
 def test_blocks_scipy_and_pickles(monkeypatch):
-    for module in ("_gaussian", "_gaussian_solver"):
-        monkeypatch.setattr(f"ngd_xp._fisher.{module}.ENTRIES_AT_ONCE", 40)
-    monkeypatch.setattr("ngd_xp._fisher._complement._ENTRIES_AT_ONCE", 10)
+    monkeypatch.setattr("ngd_xp._operators._system._ENTRIES_AT_ONCE", 40)
+    monkeypatch.setattr("ngd_xp._fisher.gaussian._complement._ENTRIES_AT_ONCE", 10)
     parts, _, keywords = MODELS["full"]
     G, dense = ngd.fisher(ngd.Perceptron(**parts), **keywords), reference("full")
     spans = {1: slice(5, 10), "a": slice(10, 14), "b": slice(14, 16), "c": slice(16, 18)}
@@ -261,7 +260,7 @@ def test_lost_digits_are_reported():
         ({"cov": [[1, 0.5], [0, 1]]}, "cov must be symmetric"),
         ({"cov": [[1, 2], [2, 1]]}, "cov must be positive definite"),
         ({"cov": [[1, 2], [2, 4]]}, "singular to working precision"),
-        ({"cov": 1e14}, "With this mean and cov"),
+        ({"cov": 1e14}, r"standard deviation of each unit.*the largest is 2.24e\+07"),
         ({"cov": 1e-300}, "may leave the range of float64"),
     ],
 )

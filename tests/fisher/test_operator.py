@@ -1,13 +1,17 @@
 """Every call of the matrix and of its inverse, against dense algebra on the reference."""
 
 import itertools
+import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.sparse.linalg import cg
+from scipy.sparse.linalg import aslinearoperator, cg
 
 import ngd_xp as ngd
+from ngd_xp._errors import TooLargeError
+from ngd_xp._fisher import check_solvable
 from tests.problems import MODELS, assert_close, build, dampings, draw, reference
 from tests.reference import definition
 
@@ -140,7 +144,7 @@ def test_long_float32_sums_of_equal_terms(arrays):
 def test_a_large_core_and_many_vectors_in_slices(monkeypatch, tile):
     monkeypatch.setattr("ngd_xp._backend._lapack._TILE", tile)
     monkeypatch.setattr("ngd_xp._backend._numpy._LAPACK_SIZE", 100)
-    monkeypatch.setattr("ngd_xp._fisher._entries._ENTRIES_AT_ONCE", tile * 14**2)
+    monkeypatch.setattr("ngd_xp._fisher.white._entries._ENTRIES_AT_ONCE", tile * 14**2)
     parts = draw(16, 14)
     G = ngd.fisher(ngd.Perceptron(**parts))
     expected = np.linalg.inv(definition.fisher(**parts) + 1e-3 * np.eye(252))
@@ -162,6 +166,7 @@ def test_products_from_the_left():
     assert V[0] @ G @ V[1] == pytest.approx(V[0] @ dense @ V[1], rel=1e-12)
 
 
+@pytest.mark.scipy
 def test_scipy_solvers_take_the_operator():
     G, dense = ngd.fisher(ngd.Perceptron(**MODELS["paper"][0]), 0.5), reference("paper")
     v = np.ones(24)
@@ -169,6 +174,36 @@ def test_scipy_solvers_take_the_operator():
     assert status == 0
     assert_close(solution, np.linalg.solve(dense, v), 1e-9)
     assert_close(G.to_scipy().T @ np.eye(24), dense)
+
+
+@pytest.mark.scipy
+@pytest.mark.parametrize("call", ["matvec", "rmatvec", "matmat", "rmatmat", "dot", "__rmatmul__"])
+@pytest.mark.parametrize(
+    "shape",
+    [(10,), (10, 1), (1, 10), (10, 10), (3, 10), (10, 3), (0, 10), (2, 10, 10), (2, 10, 3), (9,)],
+)
+def test_scipy_gets_what_a_dense_operator_gives(call, shape):
+    """Which shapes are taken, and whether as rows or columns, depends on SciPy's release."""
+    x = np.random.default_rng(0).normal(size=shape)
+    dense = aslinearoperator(definition.fisher(**draw(4, 2, "Wa")))
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of shape (10, 1)
+        try:
+            expected = getattr(dense, call)(x)
+        except ValueError:
+            with pytest.raises(ValueError, match=r"(?i)dimension|expected"):
+                getattr(G.to_scipy(), call)(x)
+        else:
+            assert_close(getattr(G.to_scipy(), call)(x), expected)
+
+
+@pytest.mark.parametrize("cov", [None, 2.0])
+@pytest.mark.parametrize("noise_std", [1e-9, 1e9])
+def test_a_dead_unit_adds_no_noise_at_any_scale(arrays, cov, noise_std):
+    parts = draw(4, 3) | {"a": np.array([1.0, 0.0, 1.0])}
+    G = ngd.fisher(build(arrays, parts), noise_std, cov=cov)
+    draws = arrays.get(G.sample(5, rng=0))
+    assert_array_equal(draws[:, [4, 5, 6, 7, 16]], 0)
+    assert_close(arrays.get(G.eigvalsh()), np.linalg.eigvalsh(arrays.get(G.to_dense())))
 
 
 NET = ngd.Perceptron(**draw(4, 2, "Wa"))
@@ -222,3 +257,32 @@ def test_dense_results_past_the_limit_are_refused():
             call()
     first = np.eye(wide.shape[0], 1)[:, 0]
     assert_close((wide @ first)[400:800], wide.block(1, 0)[:, 0])
+
+
+WIDE, ANGLES = ngd.Perceptron.random(2, 30_000, rng=0), ngd.dynamics.Angles(np.arange(30_000.0))
+OUTPUTS = ngd.Perceptron(**draw(200, 200, "Wa", p=200), frozen=("a",))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ngd.fisher(WIDE), "m = 30000 units.*fewer units"),
+        (lambda: ngd.fisher(WIDE, cov=2.0), "m = 30000 units"),
+        (lambda: ngd.cramer_rao_bound(WIDE), "m = 30000 units"),
+        (lambda: ANGLES.fisher(), "m = 30000 units"),
+        (lambda: ANGLES.gradient([1.0, 0.0], 0.0), "fewer angles"),
+        (lambda: ngd.fisher(OUTPUTS).inverse(1.0), "preconditioner.*p = 200 outputs"),
+        (lambda: G.sample(10**9), r"\(1000000000, 10\).*fewer at a time"),
+        (lambda: ngd.fisher(NET, cov=2.0).inverse().sample(10**30), "fewer at a time"),
+        (lambda: ngd.paper.d1(np.ones((10**5, 1)), np.ones(10**5)), "fewer values"),
+        (lambda: check_solvable(ngd.Perceptron.random(2, 10_000).layout), "preconditioner"),
+    ],
+)
+def test_too_large_a_call_is_refused_before_it_allocates(call, message):
+    tracemalloc.start()
+    try:
+        with pytest.raises(TooLargeError, match=message):
+            call()
+        assert tracemalloc.get_traced_memory()[1] < 1e8
+    finally:
+        tracemalloc.stop()

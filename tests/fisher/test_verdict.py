@@ -1,5 +1,7 @@
 """Singular and badly conditioned networks: a right answer, a warning or an error."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -144,3 +146,18 @@ def test_an_inverse_that_float32_cannot_hold():
     with pytest.raises(ValueError, match="overflow float32"):
         G.inverse()
     assert np.isfinite(G.solve(np.ones(80_000, np.float32), damping=1e-3)).all()
+
+
+def test_a_polynomial_that_float32_cannot_hold():
+    W = np.array([[1e4]], np.float32)
+    with pytest.raises(ValueError, match="range of float32"):
+        ngd.fisher(ngd.Perceptron(W, activation="hermite6"))
+    assert np.isfinite(ngd.fisher(ngd.Perceptron(W / 100, activation="hermite6")).to_dense()).all()
+
+
+def test_linear_units_are_named_and_a_doubtful_inverse_pickles():
+    with pytest.raises(ngd.SingularFisherError, match="linear or quadratic units"):
+        ngd.fisher(ngd.Perceptron(draw(4, 2)["W"], activation="linear")).inverse()
+    with pytest.warns(ngd.IllConditionedWarning):
+        inverse = ngd.fisher(ngd.Perceptron(**network(5, second=1))).inverse(1e-11)
+    assert_array_equal(pickle.loads(pickle.dumps(inverse)).diagonal(), inverse.diagonal())

@@ -1,15 +1,17 @@
 """An approximate inverse of the damped core, built and applied in O(m²r).
 
 It inverts a model of the core that is exact in the radial parameters (each unit's length, a, b and
-c), and exact in every parameter up to Hermite degree 2 in x. docs/mathematics.md derives it.
+c), and exact in every parameter up to Hermite degree 2 in x.
+docs/explanation/mathematics.md derives it.
 """
 
 import math
 from collections.abc import Iterator
 
-from .._backend import Array, Backend, spec
-from .._checks import check_size
-from .._linalg import Factor
+from ..._backend import Array, Backend, spec
+from ..._checks import check_size
+from ..._linalg import Factor
+from ..._network import Layout
 from ._entries import Entries
 
 _ROOT2, _ROOT3 = math.sqrt(2), math.sqrt(3)
@@ -41,7 +43,7 @@ class _Radial(Entries):
 def _factor(backend: Backend, A: Array, sizes: Array, damping: Array) -> Factor:
     for shift in _SHIFTS:
         factor = Factor.of(backend, A, sizes, damping, 1, shift)
-        if backend.all_true([factor.positive])[0]:
+        if backend.holds(factor.positive):
             break
     return factor
 
@@ -56,12 +58,21 @@ def _separated(backend: Backend, x: Array) -> Iterator[Array]:
     for _ in range(x.shape[-1]):
         errors = left * left
         worst = xp.max(errors, axis=-1, keepdims=True)
-        if backend.all_true([~(worst * top > _SEPARATION_ERROR)])[0]:
+        if backend.holds(~(worst * top > _SEPARATION_ERROR)):
             return
         pivot = xp.max(xp.where(errors == worst, x, xp.zeros_like(x)), axis=-1, keepdims=True)
         left = left / (x + pivot)
         yield xp.sqrt(2 * pivot) * left
         left = left * (x - pivot)
+
+
+def check_preconditioner(layout: Layout) -> None:
+    order = max(layout.with_inputs(1).d, layout.m * (1 + layout.p) * ("W" in layout.trained))
+    check_size(
+        f"The preconditioner for m = {layout.m} units and p = {layout.p} outputs",
+        (*layout.batch, order, order),
+        "Use fewer units or outputs, or a smaller batch.",
+    )
 
 
 class Preconditioner:
@@ -73,11 +84,7 @@ class Preconditioner:
     def __init__(self, core: Entries, damping: Array, by_parameter: Array = None) -> None:
         backend = self.backend = core.backend
         layout = core.layout.with_inputs(1)
-        check_size(
-            f"The preconditioner for m = {layout.m} units and p = {layout.p} outputs",
-            (*layout.batch, layout.d, layout.d),
-            "Use fewer units or outputs, or a smaller batch.",
-        )
+        check_preconditioner(layout)
         self._core = core
         self.radial = radial = _Radial(core)
         schur = radial.dense()
@@ -88,6 +95,10 @@ class Preconditioner:
             schur += by_parameter[..., None] * backend.eye(layout.d)
             sizes, damping = sizes + by_parameter, backend.xp.zeros_like(damping)
         self._schur = _factor(backend, schur, sizes, damping)
+
+    def radial_block(self, damping: Array) -> Factor:
+        """The core's own block of the radial parameters, with no model in it."""
+        return Factor.of(self.backend, self.radial.dense(), self.radial.sizes, damping, 1)
 
     def _eliminate_turns(self, damping: Array) -> Array:
         """Set up the moves across each wᵢ. Return what removing them adds to the radial block."""

@@ -3,8 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
+from .._backend import Backend
 from .._checks import as_count, as_number, fits
-from ._structure import Structure
+from .._network import Layout
 
 _MAX_STEPS = 2000
 _SMALL_CORE = 200  # below this order, the direct method is taken with no estimate
@@ -25,40 +26,32 @@ class Method(NamedTuple):
             max_steps = as_count("max_steps", max_steps, least=1)
         return cls(name, tol, max_steps)
 
-    def can_factor(self, structure: Structure) -> bool:
+    def can_factor(self, core: Layout) -> bool:
         """Whether the direct method may take over from conjugate gradients."""
-        layout = structure.core.layout
-        return self.name == "auto" and fits((layout.count, layout.d, layout.d))
+        return self.name == "auto" and fits((core.count, core.d, core.d))
 
-    def steps(self, structure: Structure, vectors: int) -> int:
-        """The most CG steps to give this many right-hand sides. Zero means the direct method."""
-        if self.name == "schur" or structure.core.layout.count == 0:
+    def steps(self, backend: Backend, core: Layout, n: int, vectors: int) -> int:
+        """The most CG steps for this many rows, in a core from n inputs. Zero means to factor."""
+        if self.name == "schur" or core.count == 0:
             return 0
         limit = self.max_steps or _MAX_STEPS
-        if not self.can_factor(structure):
+        if not self.can_factor(core):
             return limit
-        if structure.core.layout.d < _SMALL_CORE:
+        if core.d < _SMALL_CORE:
             return 0
-        direct, setup, step = seconds(structure, vectors)
+        direct, setup, step = _seconds(backend, core, vectors)
+        usual = 12 + 150 * math.sqrt(core.m) / n if "W" in core.trained else 2  # a rough fit
         # Giving up after the price of a factorisation at most doubles the time.
-        affordable = int((direct - setup) / step)
-        return min(limit, int(direct / step)) if affordable >= _usual_steps(structure) else 0
+        return min(limit, int(direct / step)) if int((direct - setup) / step) >= usual else 0
 
 
-def _usual_steps(structure: Structure) -> float:
-    """A rough fit to the step counts in docs/performance.md."""
-    layout = structure.net.layout
-    return 12 + 150 * math.sqrt(layout.m) / layout.n if "W" in layout.trained else 2
-
-
-def seconds(structure: Structure, vectors: int) -> tuple[float, float, float]:
+def _seconds(backend: Backend, core: Layout, vectors: int) -> tuple[float, float, float]:
     """Estimates for a direct solve, for building the preconditioner, and for one CG step.
 
     Each counts array calls, entries passed over and flops. `benchmarks.crossover` checks them.
     """
-    layout, (call, entry, flop) = structure.core.layout, structure.core.backend.costs
-    count, m, r, d = layout.count, layout.m, layout.n, layout.d
-    radial = m * (layout.p + 2)
+    (call, entry, flop), count, m, r, d = backend.costs, core.count, core.m, core.n, core.d
+    radial = m * (core.p + 2)
     direct = 100 * call + count * d * d * ((12 + vectors / 4) * entry + d * flop / 2)
     setup = 700 * call + count * (40 * radial**2 * entry + (4 * radial**3 + 80 * m * m * r) * flop)
     each = (25 * m * m + 50 * m * r + radial**2) * entry + 18 * m * m * r * flop

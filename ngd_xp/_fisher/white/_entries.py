@@ -1,14 +1,15 @@
 """The Fisher matrix in terms of the tables: its blocks, its diagonal and its product.
 
-docs/mathematics.md derives the formulas. They hold in any orthonormal coordinates that contain
-the weight vectors: in the span's they give the core, and in the inputs' the whole matrix.
+docs/explanation/mathematics.md derives the formulas. They hold in any orthonormal coordinates that
+contain the weight vectors: in the span's they give the core, and in the inputs' the whole matrix.
 """
 
 import functools
 
-from .._backend import Array, Backend, slabs, spec
-from .._network import Layout, Parts
-from .._tables import Tables
+from ..._backend import Array, Backend, slabs, spec
+from ..._checks import check_size
+from ..._network import Layout, Parts
+from ..._tables import Tables
 
 _ALL = slice(None)
 _ENTRIES_AT_ONCE = 2**21  # of each m×m temporary of a product, over the batch and the vectors
@@ -113,6 +114,19 @@ class Entries:
         )
         return self.backend.xp.reshape(block, (layout.count, *shape))
 
+    def dense_core(self) -> Array:
+        """`dense`, from a kernel if there is one, for coordinates in the span."""
+        layout = self.layout
+        check_size(
+            f"The dense core for m = {layout.m} units",
+            (*layout.batch, layout.d, layout.d),
+            "Use fewer units or a smaller batch. Products need no dense core, nor do solves with "
+            'method="auto" or "cg".',
+        )
+        arrays = (*self.tables, self.s, self.U, self.a, self.precision)
+        dense = self.backend.compiled_core(arrays, layout.starts, layout.d)
+        return self.dense() if dense is None else dense
+
     def dense(self) -> Array:
         xp, trained = self.backend.xp, self.layout.trained
         blocks: dict[tuple[str, str], Array] = {}
@@ -142,6 +156,17 @@ class Entries:
         along = 4 * self.backend.xp.linalg.diagonal(self.K * self.table(spec.TSS))
         weights = self.across[..., None] + along[..., None] * self.U**2
         return self._diagonal_with(self.backend.at_least(weights, 0.0))
+
+    def cancellation(self) -> Array:
+        """A bound, (B,), on the terms that cancel in a scaled entry between W and a.
+
+        T20 + sT11 is far below either term for a sharp unit, so a product is rounded by that much.
+        """
+        xp, trained = self.backend.xp, self.layout.trained
+        each = (
+            self.s * xp.sqrt(self.moment(spec.GG)) * self.backend.unit_scale(self.moment(spec.FF))
+        )
+        return xp.sum(each, axis=-1) * float("W" in trained and "a" in trained)
 
     def times(self, V: Array) -> Array:
         """The product with each row of V, (B, k, d), in O(m²n) a row."""

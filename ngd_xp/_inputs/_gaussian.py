@@ -1,59 +1,18 @@
 """A Gaussian input x = μ + Lu with u ~ N(0, I): its checks, and the change to white parameters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Backend, sharded
+from .._backend import Array, sharded
 from .._checks import Pending, as_floats
-from .._linalg import Axes, Factor
-from .._network import Layout, Parts, Perceptron
-from .._operators import SINGULAR
-from .._tables import LARGEST
-from ._condition import judge_loss
+from .._linalg import SINGULAR, Axes, Factor
+from .._network import Parts, Perceptron
+from ._affine import Affine, Change
 
 _ASYMMETRY_FLOAT64, _ASYMMETRY_FLOAT32 = 1e-10, 1e-5  # of a correlation, put down to rounding
 _RANGE_FLOAT64, _RANGE_FLOAT32 = 1e60, 1e24  # of a variance or a squared mean
-
-
-@dataclass(frozen=True)
-class Change:
-    """The linear map (W, b) → (W M, b + W·shift) on rows (B, k, d), and its transpose.
-
-    M is a matrix or a diagonal. None stands for no change. Only `target` need have a b.
-    """
-
-    backend: Backend
-    source: Layout
-    target: Layout
-    M: Array = None
-    shift: Array = None
-
-    def weights(self, W: Array, *, transposed: bool = False) -> Array:
-        if self.M is None:
-            return W
-        if self.M.ndim == 1:
-            return W * self.M
-        xp, M = self.backend.xp, self.M.mT if transposed else self.M
-        return xp.reshape(self.backend.matmul(xp.reshape(W, (-1, M.shape[0])), M), W.shape)
-
-    def __call__(self, V: Array) -> Array:
-        if self.M is None and self.shift is None:
-            return V
-        W, a, b, c = map(self.source.split(self.backend, V).get, Parts._fields)
-        if self.shift is not None:
-            b = self.backend.vecdot(W, self.shift) + (0.0 if b is None else b)
-        return self.target.join(self.backend, Parts(self.weights(W), a, b, c))
-
-    def transposed(self, V: Array) -> Array:
-        if self.M is None and self.shift is None:
-            return V
-        parts = Parts(*map(self.target.split(self.backend, V).get, Parts._fields))
-        W = self.weights(parts.W, transposed=True)
-        if self.shift is not None:
-            W = W + parts.b[..., None] * self.shift
-        return self.source.join(self.backend, parts._replace(W=W))
 
 
 @dataclass(frozen=True)
@@ -105,47 +64,25 @@ class Gaussian:
         spread = xp.sqrt(xp.max(metric) / xp.min(metric))
         return cls(mean, variances, inverse.mT, P.mT, metric, factor.logdet(), collinearity, spread)
 
-    def whiten(self, net: Perceptron, pending: Pending) -> tuple[Perceptron, Change]:
+    def whiten(self, net: Perceptron) -> tuple[Perceptron, Change]:
         """The float64 network (LᵀW, b + Wᵀμ), and the map from the parameters of `net` to its own.
 
         Given a mean, its b is trained whenever W is.
         """
-        backend, xp, layout = net.backend, net.backend.xp, net.layout
-        trained = set(layout.trained)
-        if self.mean is not None and "W" in trained:
-            trained.add("b")
-        names = tuple(name for name in Parts._fields if name in trained)
-        target = Layout(layout.batch, layout.n, layout.m, layout.outputs, names)
-        change = Change(backend, layout, target, self.L, self.mean)
-        W, a, b, c = (backend.cast(part) for part in net.parts)
+        backend, layout = net.backend, net.layout
+        shifted = self.mean is not None and "W" in layout.trained
+        names = (name for name in Parts._fields if name in layout.trained + ("b",) * shifted)
+        target, affine = replace(layout, trained=tuple(names)), Affine(backend, self.mean, self.L)
         with np.errstate(all="ignore"):
-            white = change.weights(W)
-            b = b if self.mean is None else b + backend.vecdot(W, self.mean)
-            sizes = xp.maximum(xp.sqrt(backend.vecdot(white, white)), xp.abs(b))
-        pending.require(
-            sizes <= LARGEST,
-            lambda: (
-                f"With this mean and cov, a unit's input wᵀx + b has a mean or standard deviation "
-                f"of {float(backend.read(xp.max(sizes))):.3g}; the most allowed is {LARGEST:g}. "
-                "Scale W and b to suit the inputs."
-            ),
-        )
-        pending.settle()
-        if self.mean is not None:
-            centre = self.centre(backend)
-            terms = backend.vecdot(xp.abs(W), xp.abs(self.mean))
-            loss = xp.maximum(terms, xp.sqrt(backend.vecdot(centre, centre)))
-            cause = "mean dwarfs the inputs' spread. Subtract it from the inputs, and add Wᵀμ to b"
-            judge_loss(backend, {cause: loss})
-        whitened = net.with_parts(Parts(white, a, b, c), xp.float64)
+            parts = affine.forward(Parts(*map(backend.cast, net.parts)))
+        whitened = net.with_parts(parts, backend.xp.float64)
         vars(whitened).update(layout=target)
-        return whitened, change
+        return whitened, Change(affine, layout, target)
 
-    def centre(self, backend: Backend) -> Array:
+    @property
+    def centre(self) -> Array:
         """ν = L⁻¹μ, for a mean that is not zero."""
-        if self.L.ndim == 1:
-            return self.mean * self.L_inverse
-        return backend.vecdot(self.L_inverse, self.mean)
+        return self.mean * self.L_inverse if self.L.ndim == 1 else self.L_inverse @ self.mean
 
 
 def _shaped(name: str, value: Any, shapes: list[tuple[int, ...]], pending: Pending) -> Array:

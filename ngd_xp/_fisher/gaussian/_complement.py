@@ -2,13 +2,13 @@
 
 There the matrix is (C + λ₀I) ⊗ I + I ⊗ diag(ε). Along the k-th of the axes P of C + λ₀I, its
 inverse is the diagonal hₖ = 1/(1 + γₖε). Minimising over all that is outside the span of B leaves
-Hₖ⁻¹ on the span, where Hₖ = Bᵀ diag(hₖ) B. docs/inputs.md has the rest.
+Hₖ⁻¹ on the span, where Hₖ = Bᵀ diag(hₖ) B. docs/explanation/inputs.md has the rest.
 """
 
-from .._backend import Array, Backend, slabs
-from .._checks import check_size
-from .._linalg import Axes, Factor
-from ._inputs import Change
+from ..._backend import Array, Backend, slabs
+from ..._checks import check_size
+from ..._inputs import Affine
+from ..._linalg import Axes, Factor
 
 _ENTRIES_AT_ONCE = 2**20
 
@@ -59,13 +59,11 @@ class Complement:
         sizes = xp.reshape(xp.linalg.diagonal(H), (count * rows, r))
         H = xp.reshape(H, (count * rows, r, r))
         factor = Factor.of(backend, H, sizes, backend.zeros((count * rows,)), 1)
-        self._root, self._inverse = (
-            xp.reshape(factor.root, shape),
-            xp.reshape(factor.inverse, shape),
-        )
+        self._root, self._inverse = (xp.reshape(x, shape) for x in (factor.root, factor.inverse))
         self._logdet = xp.reshape(factor.logdet(), (count, rows))
         loss = xp.linalg.diagonal(factor.inverse) * sizes
-        self.loss = xp.where(factor.positive[:, None], loss, xp.full_like(loss, xp.inf))
+        loss = xp.where(factor.positive[:, None], loss, xp.full_like(loss, xp.inf))
+        self.loss = xp.max(xp.reshape(loss, (count, rows * r)), axis=-1)
         # What ε adds to the span, along each axis.
         self.added = self._R.mT @ (self._inverse - backend.eye(r)) @ self._R
 
@@ -109,13 +107,13 @@ class Complement:
         each = self._logdet - xp.sum(xp.log(self.h), axis=-1)
         return xp.sum(each, axis=-1) * (m / self.h.shape[1])
 
-    def variances(self, change: Change) -> tuple[Array, Array, Array]:
+    def variances(self, change: Affine) -> tuple[Array, Array, Array]:
         """For each axis, after `change`: the variances of the free weights, (B, m, n); the sizes
         of the terms whose difference those are; and the Gram matrix of `lift` on `unrotated`
         coordinates, (B, m, r, r).
         """
         backend, xp = self.backend, self.backend.xp
-        gross = Change(backend, change.source, change.target, change.M**2).weights(self.h)
+        gross = Affine(backend, colourer=change.colourer**2).weights(self.h)
         seen, grams = [], []
         for h, root in zip(*(xp.unstack(x, axis=1) for x in (self.h, self._root)), strict=True):
             rows = change.weights(root.mT @ (self.B.mT * h[:, None, :]))

@@ -1,0 +1,8 @@
+"""The Fisher matrix for x ~ N(0, I): a core on the span of the weights, and copies of C."""
+
+from ._causes import explain
+from ._entries import Entries
+from ._matrix import White, check_solvable, survey
+from ._preconditioner import Preconditioner
+
+__all__ = ["Entries", "Preconditioner", "White", "check_solvable", "explain", "survey"]

@@ -1,0 +1,102 @@
+"""The inverse of the damped matrix, which is split as the matrix is."""
+
+import functools
+
+from ..._backend import Array, spec
+from ..._checks import Pending
+from ..._linalg import DOUBTFUL, Basis, ConjugateGradients, Factor
+from ..._network import Perceptron
+from ..._operators import Core, Covariance, Iteration, Solver, Split
+from ..._status import Cause
+from ._causes import explain
+from ._entries import Entries
+from ._preconditioner import Preconditioner
+
+_DOUBTFUL_FLOAT32 = 1e-6  # where the n-sized products are rounded to float32
+_FLOAT32_SCALE = 1e12  # its square, over SINGULAR, still fits
+_OVERFLOW = (
+    "The inverse would overflow float32, as a unit is nearly dead or its a is tiny. "
+    "Pass damping=, or use float64."
+)
+
+
+class DampedCore(Core):
+    """Damping couples nothing here, so this is the core plus λI."""
+
+    def __init__(
+        self,
+        net: Perceptron,
+        entries: Entries,
+        basis: Basis | None,
+        damping: Array,
+        pending: Pending | None,
+    ) -> None:
+        backend = self.backend = net.backend
+        self._net, self._entries = net, entries
+        self.layout, self.inputs = entries.layout, net.layout.n
+        self.damping = self.floor = damping
+        self.outside, self.doubtful = None, DOUBTFUL
+        if basis:
+            self.outside = Factor.of(backend, entries.C, entries.across, damping, 1)
+            if pending and basis.frame.dtype == backend.xp.float32:
+                self.doubtful = _DOUBTFUL_FLOAT32
+                pending.require(self.outside.scale < _FLOAT32_SCALE, lambda: _OVERFLOW)
+
+    def factor(self) -> Factor:
+        dense, sizes = self._entries.dense_core(), self._entries.sizes
+        return Factor.of(self.backend, dense, sizes, self.damping, self.layout.n)
+
+    def times(self, V: Array) -> Array:
+        product = self._entries.times(V)
+        product += self.damping[:, None, None] * V
+        return product
+
+    def iteration(self) -> Iteration:
+        backend, xp, layout, entries = self.backend, self.backend.xp, self.layout, self._entries
+        model, damping = Preconditioner(entries, self.damping), self.damping[:, None]
+        # No eigenvalue exceeds the sum of the greatest ones of the diagonal blocks.
+        along = xp.linalg.diagonal(entries.K) * entries.moment(spec.GGZZ)
+        along = along * backend.unit_scale(entries.across + damping) ** 2
+        norm = xp.sum(along, axis=-1) + layout.m * (layout.p + 2) + layout.p
+        scale = backend.unit_scale(entries.sizes + damping)
+        cg = ConjugateGradients(backend, self.times, model, scale, norm + entries.cancellation())
+        return Iteration(cg, functools.partial(model.radial_block, self.damping))
+
+    def why(self, index: int, singular: bool) -> Cause:
+        cause = explain(self._net, self._entries, self.damping, index, singular)
+        single = self.doubtful == _DOUBTFUL_FLOAT32 and not singular
+        return cause._replace(remedies=("use float64",)) if single else cause
+
+
+class WhiteInverse(Split, Covariance):
+    def __init__(self, net: Perceptron, basis: Basis | None, solver: Solver) -> None:
+        self.net, self.basis, self._solver = net, basis, solver
+        self._outside = [solver.core.outside] if solver.core.outside else []
+
+    def factors(self) -> list[Factor]:
+        """Those of the damped core, and of C + λI if it occurs."""
+        return [self._solver.factor(), *self._outside]
+
+    def core(self) -> Array:
+        return self._solver.factor().inverse
+
+    def outside(self) -> Array:
+        return self._outside[0].inverse
+
+    def core_times(self, X: Array) -> Array:
+        return self._solver.solve(X)
+
+    def spectra(self) -> list[Array]:
+        return [factor.inverse_eigenvalues() for factor in self.factors()]
+
+    def colour(self, V: Array) -> Array:
+        outside = self._outside[0].root if self.basis else None
+        return self.apply(V, self._solver.factor().colour, outside)
+
+    def trace(self) -> Array:
+        core, *outside = (factor.inverse_trace() for factor in self.factors())
+        return core + self.copies * sum(outside)
+
+    def logdet(self) -> Array:
+        core, *outside = (factor.logdet() for factor in self.factors())
+        return -core - self.copies * sum(outside)

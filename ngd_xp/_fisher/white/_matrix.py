@@ -1,0 +1,155 @@
+"""The matrix as a System, and the checks that come before its tables."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..._activations import degree_of
+from ..._backend import Array
+from ..._checks import Pending, check_size, fits
+from ..._linalg import Basis, span_of, square_root
+from ..._network import Layout, Perceptron
+from ..._operators import Index, Information, Method, Solver, Split
+from ..._status import SOUND, Cause, Code, Status
+from ..._tables import LARGEST, coefficient_tables
+from ._entries import Entries
+from ._inverse import DampedCore, WhiteInverse
+from ._preconditioner import check_preconditioner
+
+# Entries are at most a²/σ² or 1/σ² times this, for an activation that grows no faster than h.
+_HEADROOM = 1e14
+
+
+class White(Split, Information):
+    """`entries` are the core's. They give products, blocks and the diagonal with no dense core."""
+
+    def __init__(self, net: Perceptron, entries: Entries, basis: Basis | None) -> None:
+        self.net, self.entries, self.basis = net, entries, basis
+
+    @staticmethod
+    def of(net: Perceptron, noise_std: Array, pending: Pending) -> "White":
+        """Build it, with one read that also settles `pending`."""
+        return survey(net, noise_std, pending)[0]()
+
+    def whole(self, *, lazy: bool = False) -> Entries:
+        """The entries in the inputs' own coordinates. Lazy ones serve for the diagonal alone."""
+        if self.basis is None:
+            return self.entries
+        backend, s, W = self.backend, self.entries.s[..., None], self.net.parts.W
+        W = backend.cast(W if lazy else backend.gather(W))
+        return self.entries.along(W / (s + backend.cast(s == 0)))
+
+    def core(self) -> Array:
+        return self.entries.dense_core()
+
+    def outside(self) -> Array:
+        return self.entries.C
+
+    def core_times(self, X: Array) -> Array:
+        return self.entries.times(X)
+
+    def spectra(self) -> list[Array]:
+        return [self.backend.at_least(values, 0.0) for values in super().spectra()]
+
+    def colour(self, V: Array) -> Array:
+        backend, entries = self.backend, self.entries
+        root = square_root(backend, self.core(), entries.sizes)
+        outside = square_root(backend, entries.C, entries.across).mT if self.basis else None
+        return self.apply(V, lambda X: X @ root, outside)
+
+    def trace(self) -> Array:
+        xp, entries = self.backend.xp, self.entries
+        return xp.sum(entries.diagonal(), axis=-1) + self.copies * xp.linalg.trace(entries.C)
+
+    def diagonal(self) -> Array:
+        return self.whole(lazy=True).diagonal()
+
+    def block(self, i: Index, j: Index) -> Array:
+        (first, rows), (second, columns) = (
+            ("W", slice(index, index + 1)) if isinstance(index, int) else (index, slice(None))
+            for index in (i, j)
+        )
+        entries = self.whole() if "W" in (first, second) else self.entries
+        return entries.block(first, second, rows, columns)
+
+    def dense(self) -> Array:
+        return self.whole().dense()
+
+    def damped(
+        self, damping: Array, method: Method, vectors: int, pending: Pending | None
+    ) -> tuple[WhiteInverse, Status]:
+        """With no `pending` nothing is judged, and products are only sure to be finite."""
+        core = DampedCore(self.net, self.entries, self.basis, damping, pending)
+        solver = Solver(core, method, pending)
+        return WhiteInverse(self.net, self.basis, solver), solver.prepare(vectors)
+
+
+def _check_tables(layout: Layout) -> None:
+    shape, remedy = (*layout.batch, layout.m, layout.m), "Use fewer units or a smaller batch."
+    check_size(f"Each table of integrals for m = {layout.m} units", shape, remedy)
+
+
+def check_solvable(layout: Layout) -> None:
+    """Raise at once the `TooLargeError` that a solve with `method="auto"` would come to."""
+    _check_tables(layout)
+    order = layout.with_inputs(min(layout.n, layout.m)).d
+    if not fits((layout.count, order, order)):
+        check_preconditioner(layout)
+
+
+def survey(
+    net: Perceptron, noise_std: Array, pending: Pending, seen_as: tuple[Array, Array] | None = None
+) -> tuple[Callable[[], White], Status]:
+    """Check the range, in one read that also settles `pending`, and leave the tables for later.
+
+    The call that makes them raises if the status has failed. A whitened network is `seen_as` one
+    of some dtype, whose inputs have some greatest mean square.
+    """
+    _check_tables(net.layout)
+    backend, xp, status = net.backend, net.backend.xp, SOUND
+    a, b = backend.cast(net.parts.a), backend.cast(net.parts.b)
+    dtype, squares = seen_as or (net.dtype, 1.0)
+    limit, degree = min(float(xp.finfo(dtype).max), 1e214) / _HEADROOM, degree_of(net.activation)
+    with np.errstate(all="ignore"):
+        precision = 1 / noise_std**2
+
+    def decide(norms: Array, *questions: Array) -> list[bool]:
+        nonlocal status
+        sizes, gain = xp.maximum(norms, xp.abs(b)), (1 + squares * a * a) * precision
+        if degree:
+            gain = gain * (1 + (3 + 3 * sizes[..., None]) ** (2 * degree) / _HEADROOM)
+        held = (gain < limit) & (precision > 1 / limit)
+        near, is_held, *answers = pending.settle(sizes <= LARGEST, held, *questions)
+        if near and is_held:
+            return answers
+        status = _out_of_range(net, dtype, xp.max(sizes, axis=1), xp.all(held, axis=(1, 2)))
+        return [True] * len(questions)
+
+    s, U, basis = span_of(backend, net.parts.W, decide)
+
+    def build() -> White:
+        status.report(net.layout)
+        tables = coefficient_tables(net.activation, backend, s, b, U)
+        entries = Entries(backend, net.layout.with_inputs(U.shape[-1]), tables, s, U, a, precision)
+        return White(net, entries, basis if "W" in net.layout.trained else None)
+
+    return build, status
+
+
+def _out_of_range(net: Perceptron, dtype: Array, sizes: Array, held: Array) -> Status:
+    sizes, held = net.backend.read(sizes), net.backend.read(held)
+
+    def explain(index: int, where: str) -> Cause:
+        if sizes[index] <= LARGEST:
+            return Cause(
+                f"The Fisher matrix{where} may leave the range of {dtype}: a, the inputs, the "
+                "units' outputs, noise_std or its reciprocal is too large",
+                ("rescale the output",),
+            )
+        return Cause(
+            f"The Fisher matrix{where} needs the mean and the standard deviation of each unit's "
+            f"input wᵀx + b to be at most {LARGEST:g}; the largest is {sizes[index]:.3g}",
+            ("rescale the inputs to unit variance", "scale W and b to suit them"),
+        )
+
+    return Status(np.where((sizes <= LARGEST) & held, Code.SOUND, Code.OUT_OF_RANGE), None, explain)
