@@ -21,8 +21,9 @@ def _grid(count: int) -> np.ndarray:
 
 
 def _run(natural: bool, quick: bool, advance: Advance) -> Numbers:
-    teacher, arrows, levels = Angles(TEACHER), _grid(21), _grid(25 if quick else 61)
-    times, starts = np.r_[0, np.geomspace(1e-4, 1e3, 300)], _STARTS[: 1 if quick else None]
+    teacher, (arrows, levels) = Angles(TEACHER), map(_grid, (11, 15) if quick else (21, 61))
+    starts, count = (_STARTS[:1], 60) if quick else (_STARTS, 300)
+    times = np.r_[0, np.geomspace(1e-4, 1e3, count)]
     options: Numbers = {"natural": natural, "stop_loss": _ARRIVED, "tol": 1e-5 if quick else 1e-8}
     flows = [flow(Angles(at), teacher, times, **options) for at in starts]
     values = mean_field(Angles(_POINTS), teacher, natural=natural)

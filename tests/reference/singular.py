@@ -23,14 +23,16 @@ def _gradient(f, theta):
 def mixture_deviations(theta, *, separation=False, reach=13, density=4):
     """√diag G⁻¹ for two components, in (v, w₁, w₂) or (w, u, v), with 90 digits."""
     with mp.workdps(90):
-        theta, rows = [mp.mpf(float(x)) for x in theta], []
+        theta, rows, peak = [mp.mpf(float(x)) for x in theta], [], mp.npdf(0)
         for i in range(-density * reach, density * reach + 1):
 
             def p(a, b, c, x=i / density):
                 v, w1, w2 = (c, a - c * b, a + (1 - c) * b) if separation else (a, b, c)
-                return (1 - v) * mp.npdf(x, w1) + v * mp.npdf(x, w2)
+                first, second = (mp.exp(-((x - w) ** 2) / 2) for w in (w1, w2))
+                return peak * ((1 - v) * first + v * second)
 
-            rows.append([slope / mp.sqrt(density * p(*theta)) for slope in _gradient(p, theta)])
+            root = mp.sqrt(density * p(*theta))
+            rows.append([slope / root for slope in _gradient(p, theta)])
         return _deviations(rows)
 
 

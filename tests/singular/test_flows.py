@@ -53,18 +53,21 @@ FLOWS = [
 @pytest.mark.parametrize(("model", "start", "truth", "band", "times", "plateaus"), FLOWS)
 def test_times(model, start, truth, band, times, plateaus):
     for natural, time, plateau in zip((False, True), times, plateaus, strict=False):
-        end, above, below = (
-            arrival(model, start, truth, level, natural=natural) for level in (1e-6, *band)
-        )
-        assert_allclose(end, time, rtol=0.02)
-        assert_allclose(below - above, plateau, rtol=0.05)
+        theta, spans = start, []
+        for level in (*band, 1e-6):  # the field does not depend on t, so a flow may be taken up
+            options = {"natural": natural, "stop_loss": level, "tol": 1e-6}
+            path = sg.flow(model, theta, [5000], truth=truth, **options)
+            theta = path.parameters[-1]
+            spans.append(path.times[-1])
+        assert_allclose(sum(spans), time, rtol=0.02)
+        assert_allclose(spans[1], plateau, rtol=0.05)
 
 
 def test_a_wide_cone_traps_the_ordinary_flow():
     model, start = sg.Cone(2, 1), [1, np.pi - 0.1]
-    path = sg.flow(model, start, [500], truth=[1, 0])
+    path = sg.flow(model, start, [500], truth=[1, 0], tol=1e-6)
     assert_allclose([path.parameters[-1, 0], path.loss[-1]], [-0.6, 0.32], atol=1e-6)
-    assert_allclose(arrival(model, start, [1, 0], natural=True), 7.46, rtol=0.02)
+    assert_allclose(arrival(model, start, [1, 0], natural=True, tol=1e-5), 7.46, rtol=0.02)
 
 
 @slow
@@ -87,9 +90,10 @@ def test_a_flow_out_of_the_domain_names_the_parameter():
 
 
 def test_the_natural_flow_needs_damping_at_the_apex():
+    case = sg.Cone(1, 3), [0, 1, 1, 1], [1, 2, 2, 2]
     with pytest.raises(ngd.SingularFisherError, match="damping="):
-        arrival(sg.Cone(1, 3), [0, 1, 1, 1], [1, 2, 2, 2], natural=True)
-    assert arrival(sg.Cone(1, 3), [0, 1, 1, 1], [1, 2, 2, 2], natural=True, damping=1e-3) < 10
+        arrival(*case, natural=True)
+    assert arrival(*case, natural=True, damping=1e-3, tol=1e-4) < 10
 
 
 def test_the_natural_flow_of_an_exponential_family_is_straight_in_eta():

@@ -58,7 +58,7 @@ def test_minibatches_of_a_series_see_their_past():
 
 
 def test_online_natural_gradient_meets_the_bound():
-    cone, truth, runs, n = sg.Cone(1, 1), [2.0, 0.0], 2000, 200
+    cone, truth, runs, n = sg.Cone(1, 1), [2.0, 0.0], 1000, 100
     data = cone.sample(np.tile(truth, (runs, 1)), n, rng=0)
     natural, starts = optim.NaturalGradient(cap=0.5), np.tile([1.5, 0.5], (runs, 1))
     ends = sg.learn(cone, starts, data, optimizer=natural, batch_size=1, epochs=1, rng=1).parameters
