@@ -126,8 +126,8 @@ def family_of(model: Any) -> Family:
             f"model must be an instance of a subclass of ngd_xp.singular.Model; got {model!r}. For "
             "a network, pass PerceptronModel(net)."
         )
-    family = model.__family__()
-    return Overridden(model, family, _written(model)) if _overridden(type(model)) else family
+    family, own = model.__family__(), _written(model)
+    return Overridden(model, family, own) if any(own) else family
 
 
 def place_of(model: Any, theta: Any, name: str = "theta") -> Place:

@@ -139,3 +139,9 @@ def test_a_wide_normal_has_its_bound():
 def test_differences_at_a_kink_and_with_no_effect():
     assert_allclose(of(lambda t, x: -abs(x - t)).score([1], [0, 1, 2]).ravel(), [-1, 0, 1], 0, 1e-9)
     assert of(lambda t, x: -x).score([1], 2) == 0
+
+
+def test_a_model_of_a_notebook_travels_by_value():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    model = pickle.loads(cloudpickle.dumps(of(lambda t, x: -((x - t) ** 2) / 2)))
+    assert_allclose(model.score([[0], [1]], 3), [[3], [2]])
