@@ -4,16 +4,18 @@ from typing import Any, Self
 
 import numpy as np
 from scipy.special import log_expit, log_softmax
-from sklearn.base import ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
-from sklearn.utils.validation import column_or_1d, validate_data
+from sklearn.utils.validation import column_or_1d
 
-from ._base import FLOATS, Base, Table
-from ._scaling import Floats
+from .._backend import Array
+from .._network import Perceptron
+from ._base import Base
+from ._table import Table, on_host
 
 
-class NaturalGradientClassifier(ClassifierMixin, Base):  # type: ignore[misc]
+class NaturalGradientClassifier(Base, ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """A one-hidden-layer network for classes, with no learning rate.
 
     It minimises the cross-entropy. Two classes take one logit and more take one each. A `y` of
@@ -40,7 +42,7 @@ class NaturalGradientClassifier(ClassifierMixin, Base):  # type: ignore[misc]
 
     def _learn_classes(self, y: Any, classes: Any) -> None:
         self._several = y.ndim == 2
-        known = np.unique(y if classes is None else classes)
+        known = np.unique(y) if classes is None else classes
         self.classes_ = np.arange(y.shape[1]) if self._several else known
         if len(self.classes_) < 2:
             raise ValueError(
@@ -49,10 +51,10 @@ class NaturalGradientClassifier(ClassifierMixin, Base):  # type: ignore[misc]
             )
         self._loss = "logistic" if self._several or len(known) == 2 else "softmax"
 
-    def _encode(self, X: Any, y: Any, first: bool, classes: Any = None) -> tuple[Floats, Floats]:
-        X, y = validate_data(self, X, y, dtype=FLOATS, multi_output=True, reset=first)
+    def _encode(self, X: Array, y: Array, sample_weight: Any, first: bool, classes: Any) -> Table:
         y = y.toarray() if hasattr(y, "toarray") else y
         y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+        labels, (X, y, weights) = y, Table.weighted(X, y, sample_weight)
         check_classification_targets(y)
         if y.ndim == 2 and (
             type_of_target(y) != "multilabel-indicator" or not np.isin(y, (0, 1)).all()
@@ -62,13 +64,14 @@ class NaturalGradientClassifier(ClassifierMixin, Base):  # type: ignore[misc]
                 "column, wrap this in sklearn.multioutput.MultiOutputClassifier."
             )
         if first:
-            self._learn_classes(y, classes)
-        elif classes is not None and not np.array_equal(np.unique(classes), self.classes_):
-            raise ValueError(f"classes must stay {self.classes_.tolist()}; got {classes!r}.")
+            # Rows of weight zero add no class, unless a resampling has left only one.
+            self._learn_classes(y if len(np.unique(y)) > 1 else labels, classes)
+        elif y.ndim == 1 and not (classes is None or np.array_equal(classes, self.classes_)):
+            raise ValueError(f"classes must stay {self.classes_.tolist()}; got {classes.tolist()}.")
         if self._several != (y.ndim == 2):
             raise ValueError(f"y must have as many axes as in the first fit; got shape {y.shape}.")
         if self._several:
-            return X, y.astype(X.dtype)
+            return Table(X, y.astype(X.dtype), weights)
         if new := set(np.unique(y).tolist()) - set(self.classes_.tolist()):
             raise ValueError(
                 f"y has the labels {sorted(new)}, which are not among the classes "
@@ -76,25 +79,27 @@ class NaturalGradientClassifier(ClassifierMixin, Base):  # type: ignore[misc]
                 "with warm_start=False."
             )
         z = (y[:, None] == self.classes_).astype(X.dtype)
-        return X, z if self._loss == "softmax" else z[:, 1]
+        return Table(X, z if self._loss == "softmax" else z[:, 1], weights)
 
-    def _decide(self, logits: Floats) -> Any:
+    def _decide(self, logits: Array) -> Any:
         return logits.argmax(axis=1) if self._loss == "softmax" else (logits > 0).astype(int)
 
-    def _score(self, f: Floats, held_out: Table) -> float:
-        truth = self._decide(held_out.z)
-        return float(accuracy_score(truth, self._decide(f), sample_weight=held_out.weights))
+    def _score(self, held_out: Table, net: Perceptron) -> float:
+        truth, guess = self._decide(held_out.z), self._decide(net(held_out.x))
+        return float(accuracy_score(truth, guess, sample_weight=held_out.weights))
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Make one pass of small steps over these rows, which may be few and may lack classes.
 
-        The first call must list all `classes`.
+        The first call must list all `classes`. With several labels a row, the columns of `y`
+        are the classes, whatever that lists.
         """
         if classes is None and not self.__sklearn_is_fitted__():
             raise ValueError("The first call of partial_fit must list all the labels as classes=.")
+        classes = None if classes is None else np.unique(on_host("classes", classes))
         return self._partial_fit(X, y, sample_weight, classes)
 
-    def decision_function(self, X: Any) -> Floats:
+    def decision_function(self, X: Any) -> Array:
         """The logits: (N,) for two classes, and otherwise (N, p)."""
         x = self._inputs(X)
         return self._net(x)
@@ -105,13 +110,13 @@ class NaturalGradientClassifier(ClassifierMixin, Base):  # type: ignore[misc]
         chosen = self._decide(logits)
         return chosen if self._several else self.classes_[chosen]
 
-    def predict_log_proba(self, X: Any) -> Floats:
+    def predict_log_proba(self, X: Any) -> Array:
         """The logarithm of `predict_proba`, which stays finite where that underflows."""
         logits = self.decision_function(X)
         if self._loss == "softmax":
             return log_softmax(logits, axis=1)
         return log_expit(logits if self._several else np.stack([-logits, logits], axis=1))
 
-    def predict_proba(self, X: Any) -> Floats:
+    def predict_proba(self, X: Any) -> Array:
         """The probability of each of `classes_`, (N, classes)."""
         return np.exp(self.predict_log_proba(X))

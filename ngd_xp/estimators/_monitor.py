@@ -7,6 +7,7 @@ import numpy as np
 
 from .._network import Perceptron
 from .._train import TrainResult
+from ..optim import DampedNaturalGradient
 
 
 @dataclass
@@ -16,7 +17,8 @@ class Monitor:
     tol: float
     patience: int
     verbose: bool
-    penalty: Callable[[TrainResult], float]
+    optimizer: DampedNaturalGradient
+    mass: float  # the N of the penalty
     score: Callable[[Perceptron], float] | None
     losses: list[float] = field(default_factory=list)  # with the penalty
     scores: list[float] = field(default_factory=list)
@@ -27,8 +29,13 @@ class Monitor:
     def satisfied(self) -> bool:
         return self.idle >= self.patience
 
+    def alpha(self, result: TrainResult) -> float:
+        return float(self.optimizer._decay(result.state.optimizer)[0])
+
     def __call__(self, result: TrainResult) -> bool:
-        self.losses.append(loss := float(result.loss[-1]) + self.penalty(result))
+        energy = float(np.sum(result.net.W**2) + np.sum(result.net.a**2))
+        loss = float(result.loss[-1]) + self.alpha(result) * energy / (2 * self.mass)
+        self.losses.append(loss)
         line = f"Iteration {len(self.losses)}, loss = {loss:.8f}"
         # A rise counts as a move too: the loss rises while the evidence rule raises the penalty.
         moved = len(self.losses) == 1 or abs(loss - self.losses[-2]) >= self.tol

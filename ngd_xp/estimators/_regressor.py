@@ -3,16 +3,18 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import RegressorMixin
+from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted
 
-from ._base import FLOATS, Base, Table
+from .._backend import Array
+from .._network import Perceptron
+from ._base import Base
 from ._error_bars import Deferred
-from ._scaling import Floats
+from ._table import FLOATS, Table
 
 
-class NaturalGradientRegressor(RegressorMixin, Base):  # type: ignore[misc]
+class NaturalGradientRegressor(Base, RegressorMixin, BaseEstimator):  # type: ignore[misc]
     """A one-hidden-layer network for regression, with no learning rate and with error bars.
 
     It standardises the inputs and the targets itself, and minimises squared error with
@@ -73,18 +75,18 @@ class NaturalGradientRegressor(RegressorMixin, Base):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def _encode(self, X: Any, y: Any, first: bool, classes: Any = None) -> tuple[Floats, Floats]:
-        X, y = validate_data(self, X, y, dtype=FLOATS, multi_output=True, reset=first)
-        return X, check_array(y, dtype=FLOATS, ensure_2d=False, input_name="y")
+    def _encode(self, X: Array, y: Array, sample_weight: Any, first: bool, classes: Any) -> Table:
+        y = check_array(y, dtype=FLOATS, ensure_2d=False, input_name="y")
+        return Table.weighted(X, y, sample_weight)
 
-    def _score(self, f: Floats, held_out: Table) -> float:
-        return float(r2_score(held_out.z, f, sample_weight=held_out.weights))
+    def _score(self, held_out: Table, net: Perceptron) -> float:
+        return float(r2_score(held_out.z, net(held_out.x), sample_weight=held_out.weights))
 
     def _finish(self, table: Table | None) -> None:
         self._error_bars = None
         if table is not None:
             x, z, weights = table
-            weights = None if weights is None else weights * (table.mass / weights.sum())
+            weights = None if weights is None else weights * (table.mass() / weights.sum())
             self._error_bars = Deferred(self._net, x, z, weights, self.alpha_)
 
     @property

@@ -3,6 +3,8 @@
 import pickle
 import tracemalloc
 
+import array_api_strict as strict
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,7 +17,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, scale
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 import ngd_xp as ngd
 from benchmarks import estimators as benchmark
@@ -33,8 +35,16 @@ def table(rows=300, seed=0, noise=0.05):
     return x, np.tanh(x[:, 0] - x[:, 1]) + np.tanh(x[:, 2] + 0.5) + noise * rng.normal(size=rows)
 
 
+# scikit-learn's parametrize_with_checks passes a generator in 1.6, which pytest refuses.
 @unsettled
-@parametrize_with_checks([Regressor(3, max_iter=12), Classifier(3, max_iter=12)])
+@pytest.mark.parametrize(
+    ("estimator", "check"),
+    [
+        pytest.param(estimator, check, id=f"{type(model).__name__}-{check.func.__name__}")
+        for model in (Regressor(3, max_iter=6), Classifier(3, max_iter=6))
+        for estimator, check in estimator_checks_generator(model)
+    ],
+)
 def test_the_conventions(estimator, check):
     check(estimator)
 
@@ -157,6 +167,39 @@ def test_a_coarse_float32_column_still_counts():
     assert Regressor(5, random_state=0).fit(x, y).score(x, y) > 0.98
 
 
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_float32_inputs_do_not_round_float64_targets(method):
+    x = np.float32(table(1000)[0])
+    y = 1.7e9 + 20 * np.tanh(np.float64(x[:, 0]))
+    model = getattr(Regressor(4, random_state=0), method)(x, y)
+    assert model.predict(x).dtype == model.net_.dtype == np.float64
+    double = getattr(Regressor(4, random_state=0), method)(np.float64(x), y)
+    assert_array_equal(model.predict(x), double.predict(x))
+    score = model.score(x, y)
+    assert score > 0.99 or method == "partial_fit"
+    # One float32 batch does not round what float64 ones have taught.
+    assert model.partial_fit(x[:1], np.float32(y[:1]), [1e-6]).score(x, y) > score - 0.01
+
+
+@unsettled
+@pytest.mark.parametrize("model", [Regressor, Classifier])
+def test_rows_of_weight_zero_change_nothing(model):
+    x, y = table(40)
+    y = y if model is Regressor else 1 * (y > 0)
+    more = np.r_[np.full((1, 3), 1e30), x], np.r_[10**18, y]
+    fits = [
+        model(2, max_iter=3, random_state=0).fit(*data, weights).partial_fit(*data, **last)
+        for data, weights in ((more, np.r_[0, np.ones(40)]), ((x, y), np.ones(40)))
+        for last in [{"sample_weight": weights}]
+    ]
+    assert_array_equal(fits[0].net_(x), fits[1].net_(x))
+
+
+@unsettled
+def test_a_resampling_may_leave_one_class():
+    assert not Classifier(2, max_iter=5, random_state=0).fit(X, Y > 0, Y <= 0).predict(X).any()
+
+
 @pytest.mark.parametrize("units", [5, pytest.param(16, marks=pytest.mark.slow)])
 def test_intervals_cover_the_truth(units):
     covered = []
@@ -198,6 +241,18 @@ def test_error_bars_follow_their_formula(monkeypatch, rows, largest):
     )
 
 
+def test_the_noise_is_found_where_no_matrix_is_formed(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 30))
+    y = np.tanh(x @ rng.normal(size=(30, 2)) / 30**0.5).sum(1) + 0.3 * rng.normal(size=600)
+    model = Regressor(random_state=0, n_iter_no_change=3).fit(x, y)
+    exact = model.noise_std_
+    monkeypatch.setattr(_error_bars, "_LARGEST", 100)  # 513 parameters, of which few are used
+    model.fit(x, y)
+    assert model.noise_std_ == pytest.approx(exact, rel=0.03)
+    assert model.noise_std_ == pytest.approx(0.3, rel=0.1)
+
+
 @unsettled
 def test_a_pickled_warm_start_equals_an_unbroken_fit():
     x, y = table(2000)
@@ -236,6 +291,27 @@ def test_partial_fit_learns_a_stream_and_survives_pickling(monkeypatch, largest)
     assert model.score(x[2500:], y[2500:]) > 0.98
     with pytest.raises(ValueError, match="Error bars need the whole table"):
         model.predict(x, return_std=True)
+
+
+@pytest.mark.parametrize(
+    ("activation", "factor", "size"),
+    [("tanh", 1e-3, 200), ("relu", 1e-6, 200), ("tanh", 0.1, 200), ("tanh", 1e-3, 20)],
+)
+def test_a_column_may_widen_in_a_stream(activation, factor, size):
+    x = np.random.default_rng(0).normal(size=(6000, 3))
+    x[:200, 2] *= factor
+    y, model = np.sin(x[:, 0]) + x[:, 1] + x[:, 2] / 2, Regressor(8, activation, random_state=0)
+    for rows in np.split(np.arange(6000), [*range(size, 400, size), *range(400, 6000, 200)]):
+        model.partial_fit(x[rows], y[rows])
+    assert model.score(x, y) > 0.99
+
+
+@pytest.mark.parametrize("classes", [[0, 1], [0, 1, 2]])
+def test_several_labels_a_row_in_a_stream(classes):
+    x, model = table(600)[0], Classifier(4, random_state=0)
+    for rows in np.split(x, 3):
+        model.partial_fit(rows, rows > 0, classes)
+    assert np.mean(model.predict(x) == (x > 0)) > 0.9
 
 
 def test_partial_fit_on_batches_that_lack_classes():
@@ -298,6 +374,19 @@ X, Y = table(20)
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@unsettled
+def test_arrays_that_are_not_numpys():
+    model = Regressor(2, max_iter=2, random_state=0)
+    expected = model.fit(X, Y, Y**2).predict(X)
+    for convert in (strict.asarray, da.from_array):
+        assert_array_equal(model.fit(*map(convert, (X, Y, Y**2))).predict(convert(X)), expected)
+    x, y = (strict.asarray(each, device=strict.Device("device1")) for each in (X, Y))
+    for call in (model.fit, model.partial_fit, model.score, Classifier().fit):
+        for data in ((x, Y > 0), (X, y)):
+            with pytest.raises(TypeError, match=r"device1.*run on NumPy. Copy it to the host"):
+                call(*data)
 
 
 def test_the_comparison_runs(monkeypatch):
