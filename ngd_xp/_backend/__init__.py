@@ -53,11 +53,7 @@ def on_device(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
         for value in (*args, *kwargs.values()):
-            backend = (
-                getattr(value, "backend", None)
-                or getattr(value, "_backend", None)
-                or backend_of(value)
-            )
+            backend = getattr(value, "backend", None) or backend_of(value)
             if isinstance(backend, Backend):
                 with backend.scope():
                     return function(*args, **kwargs)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ._numpy import NumpyBackend, _plain
+from ._dask import NUMPY
 from ._portable import Array, Backend, slabs
 
 Floats = NDArray[np.float64]
@@ -47,7 +47,7 @@ def whitening_steps(
     and two numbers a row on the host: ‖u‖², and the squared gain Σ(peakⱼ·Mⱼᵢ)². The gain is the
     factor by which u magnifies the relative rounding of x. A column of zeros has a peak of 1 in it.
     """
-    if not isinstance(backend, NumpyBackend):
+    if backend is not NUMPY:
         for rows in slabs(x.shape[0], _ROWS_A_READ):
             block = backend.cast(x[rows, :])
             state, figures = _portable_steps(backend, state, block, weights[rows], rate)
@@ -57,5 +57,5 @@ def whitening_steps(
 
     state = Linear(*(backend.copy(part, np.float64) for part in state))
     for rows in slabs(len(x), whitening.rows_a_slice(state.matrix.size + x.shape[1])):
-        block = _plain(backend.cast(x[rows]))
+        block = np.require(x[rows], np.float64, "CW")
         yield rows.start, state, whitening.steps(block, weights[rows], rate, *state)

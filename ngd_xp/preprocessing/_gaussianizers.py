@@ -4,26 +4,24 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._backend import Array, Backend, on_device, sharded
+from .._backend import Array, Backend, on_device, sharded, slabs
 from .._inputs import average, column_means
 from . import _cubic
 from ._map import Map, column_peaks, first_table
 
 # Standardised values are held within this, so that their cube roots fit in float32.
 _FARTHEST = 1e100
+_FEW = 2**10  # values, which are not worth sorting for a search
 
 
-def _ranks(backend: Backend, knots: Array, values: Array, side: str) -> Array:
-    """Where each row of `values`, (n, K), falls in the same row of the flat `knots`."""
-    xp, (n, count) = backend.xp, values.shape
-    rows, flat = knots.shape[0] // n, xp.reshape(values, (n * count,))
-    found = [
-        xp.searchsorted(
-            knots[j * rows : (j + 1) * rows], flat[j * count : (j + 1) * count], side=side
-        )
-        for j in range(n)
-    ]
-    return xp.stack(found)
+def _ranks(backend: Backend, knots: Array, values: Array) -> Array:
+    """How many of `knots` are at most each value. In order, the searches stay in cache."""
+    xp = backend.xp
+    if values.shape[0] < _FEW:
+        return xp.searchsorted(knots, values, side="right")
+    order = xp.argsort(values, stable=False)
+    found = xp.searchsorted(knots, xp.take(values, order), side="right")
+    return xp.take(found, xp.argsort(order, stable=False))
 
 
 class Gaussianizer(Map):
@@ -61,18 +59,22 @@ class Gaussianizer(Map):
             )
         backend, x = first_table(x)
         xp, (rows, n) = backend.xp, x.shape
-        columns = xp.sort(backend.cast(x).mT, axis=-1, stable=False)
-        knots = xp.reshape(columns, (n * rows,))
-        twice = _ranks(backend, knots, columns, "left") + _ranks(backend, knots, columns, "right")
+        knots = xp.concat([xp.sort(backend.cast(x[:, j]), stable=False) for j in range(n)])
         lower = ndtri(np.arange(1, rows) / (2 * rows))
-        table = backend.put(np.concat([lower, [0.0], -lower[::-1]]))
-        scores = xp.take(table, xp.reshape(twice - 1, (n * rows,)))
-        self._begin(backend, x, n, _knots=knots, _scores=scores)
+        table = backend.put(np.concat([lower, [0.0], -lower[::-1]]))  # by twice the mid-rank
+
+        def scores(column: Array) -> Array:
+            left, right = (xp.searchsorted(column, column, side=side) for side in ("left", "right"))
+            return xp.take(table, left + right - 1)
+
+        all_scores = xp.concat([scores(knots[column]) for column in slabs(n * rows, rows)])
+        self._begin(backend, x, n, _knots=knots, _scores=all_scores)
 
     def _apply(self, x: Array) -> Array:
-        backend, xp = self._backend, self._backend.xp
-        rows, x = self._knots.shape[0] // self._n, x.mT
-        rank = _ranks(backend, self._knots, x, "right")
+        backend, xp, size = self.backend, self.backend.xp, self._knots.shape[0]
+        rows, x = size // self._n, x.mT
+        columns = enumerate(slabs(size, rows))
+        rank = xp.stack([_ranks(backend, self._knots[column], x[j, :]) for j, column in columns])
         first = xp.arange(self._n, dtype=rank.dtype, device=backend.device)[:, None] * rows
         below = xp.reshape(first + xp.where(rank > 0, rank - 1, rank), (-1,))
         above = xp.reshape(first + xp.where(rank < rows, rank, rank - 1), (-1,))
@@ -186,7 +188,7 @@ class OnlineGaussianizer(Map):
         >>> OnlineGaussianizer([[1.0]]).update([[5.0]])([7.0]).round(6)
         array([2.])
         """
-        backend, x = self._backend, self._more_rows(x)
+        backend, x = self.backend, self._more_rows(x)
         if not x.shape[0]:
             return self
         with np.errstate(under="ignore"):
@@ -194,7 +196,7 @@ class OnlineGaussianizer(Map):
         return self._after(x, _moments=moments, _inverse=None)
 
     def _apply(self, x: Array) -> Array:
-        backend, xp, moments = self._backend, self._backend.xp, self._moments
+        backend, xp, moments = self.backend, self.backend.xp, self._moments
         inverse = self._inverse
         if inverse is None:
             shape = backend.read(xp.stack([moments.skewness, moments.kurtosis - 3]))

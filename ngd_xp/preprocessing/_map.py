@@ -6,11 +6,12 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from .._backend import Array, Backend, backend_of, on_device, sharded
+from .._backend import Array, Backend, backend_of, on_device, sharded, slabs
 from .._checks import as_floats, shared_backend
 
 # Between these, sums of a column and reciprocals of its spread stay far from overflow.
 LEAST_SIZE, MOST_SIZE = 1e-280, 1e280
+_ENTRIES_AT_ONCE, _LEAST_ROWS = 2**19, 2**10  # of a slab, which bounds the temporaries
 
 
 def first_table(x: Any) -> tuple[Backend, Array]:
@@ -42,36 +43,33 @@ def column_peaks(backend: Backend, x: Array, least: float = 0.0) -> Array:
 class Map(ABC):
     """An immutable map from n columns to k, which computes in float64."""
 
-    _backend: Backend
+    backend: Backend
     _like: Array  # empty, with the library, device and dtype of the data
     _n: int
     _k: int
 
     def _begin(self, backend: Backend, x: Array, k: int, **state: Any) -> None:
         like = backend.xp.zeros((0,), dtype=x.dtype, device=backend.device)
-        vars(self).update(_backend=backend, _like=like, _n=x.shape[1], _k=k, **state)
+        vars(self).update(backend=backend, _like=like, _n=x.shape[1], _k=k, **state)
 
     def _after(self, x: Array, **state: Any) -> Self:
         """A copy with this state, that has also seen `x`."""
         new = object.__new__(type(self))
-        like = self._backend.cast(self._like, self._dtype_with(x))
-        vars(new).update(vars(self), _like=like, **state)
+        dtype = self.backend.xp.result_type(self._like.dtype, x.dtype)
+        vars(new).update(vars(self), _like=self.backend.cast(self._like, dtype), **state)
         return new
 
-    def _dtype_with(self, x: Array) -> Any:
-        return self._backend.xp.result_type(self._like.dtype, x.dtype)
-
     def _check_home(self, name: str, home: Backend | None) -> None:
-        if home is not None and home != self._backend:
+        if home is not None and home != self.backend:
             raise TypeError(
                 f"{name} is of {home}, but this {type(self).__name__} was built on arrays of "
-                f"{self._backend}. Move one of them; nothing is copied between libraries or "
+                f"{self.backend}. Move one of them; nothing is copied between libraries or "
                 "devices implicitly."
             )
 
     def _checked(self, x: Any) -> Array:
         self._check_home("x", backend_of(x))
-        x = as_floats("x", x, self._backend, self._like.dtype, lazy=True)
+        x = as_floats("x", x, self.backend, self._like.dtype, lazy=True)
         if tuple(x.shape[-1:]) != (self._n,):
             raise ValueError(
                 f"x must have {self._n} columns on its last axis, like the data that this "
@@ -93,39 +91,38 @@ class Map(ABC):
     def _apply(self, x: Array) -> Array:
         """The map, from (N, n) to (N, k), in float64 and in memory."""
 
-    def _narrowed(self, what: str, values: Array, dtype: Any, remedy: str) -> Array:
-        with np.errstate(all="ignore"):
-            values = self._backend.cast(values, dtype)
-        if not self._backend.read(self._backend.finite(values)):
-            raise ValueError(f"{what} overflows {dtype}. {remedy}")
+    def _finite(self, what: str, values: Array, remedy: str) -> Array:
+        if not self.backend.read(self.backend.finite(values)):
+            raise ValueError(f"{what} overflows {values.dtype}. {remedy}")
         return values
 
     def _block(self, x: Array) -> Array:
-        xp, lead = self._backend.xp, tuple(x.shape[:-1])
+        xp, cast, lead = self.backend.xp, self.backend.cast, tuple(x.shape[:-1])
+        x, step = xp.reshape(x, (math.prod(lead), self._n)), _ENTRIES_AT_ONCE // self._n
+        pieces = slabs(x.shape[0], max(step, _LEAST_ROWS)) or [slice(None)]
         with np.errstate(all="ignore"):
-            u = self._apply(xp.reshape(self._backend.cast(x), (math.prod(lead), self._n)))
+            u = xp.concat([cast(self._apply(cast(x[rows, :])), x.dtype) for rows in pieces])
         remedy = "It lies too far from the data that the map was built on; check its units."
-        return self._narrowed("The image of x", xp.reshape(u, (*lead, self._k)), x.dtype, remedy)
+        return self._finite("The image of x", xp.reshape(u, (*lead, self._k)), remedy)
 
     @on_device
     def __call__(self, x: Any) -> Array:
         """Map `x`, (..., n), to (..., k), in the dtype of `x`. A Dask table stays lazy."""
-        backend, x = self._backend, self._checked(x)
+        backend, x = self.backend, self._checked(x)
         if sharded(x) and x.ndim > 1 and x.size and self._k:
             return backend.piecewise(self._block, -2, ((*x.shape[:-1], self._k), x.dtype), x)
         return self._block(backend.gather(x))
 
-    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable. Build a new one.")
 
-    def __delattr__(self, name: str) -> NoReturn:
-        self.__setattr__(name)
+    __delattr__ = __setattr__
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_backend"}
+        return {name: value for name, value in vars(self).items() if name != "backend"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _backend=backend_of(state["_like"]))
+        vars(self).update(state, backend=backend_of(state["_like"]))
 
     def _details(self) -> str:
         return ""

@@ -7,21 +7,15 @@ import numpy as np
 
 from .._backend import Array, Backend, on_device, sharded
 from .._backend._online_whitening import Linear, whitening_steps
-from .._checks import as_number, check_size
-from .._inputs import whiten
-from .._network import Perceptron, check_network
+from .._checks import as_flag, as_number, check_size
+from .._inputs import Affine, whiten
+from .._network import Parts, Perceptron, check_network
 from ._map import LEAST_SIZE, Map, column_peaks, first_table
 
 # The online rule stops once eps·gain passes this. At about 3, it has whitened the rounding itself.
 _ROUNDING_FLOAT64, _ROUNDING_FLOAT32 = 1e-4, 0.1
 # Rounding the folded weights may move a unit's input by this share of 1 + ‖w‖ + |b|.
 _FOLD_TOLERANCE = 1e-3
-
-
-def _as_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r}.")
-    return bool(value)
 
 
 class LinearMap(Map):
@@ -36,8 +30,9 @@ class LinearMap(Map):
 
     @on_device
     def _shown(self, name: str) -> Array:
-        part, remedy = getattr(self._state, name), "Build the whitener on float64 data."
-        return self._backend.protect(self._narrowed(name, part, self._like.dtype, remedy))
+        with np.errstate(all="ignore"):
+            part = self.backend.cast(getattr(self._state, name), self._like.dtype)
+        return self.backend.protect(self._finite(name, part, "Build the whitener on float64 data."))
 
     @property
     def mean(self) -> Array:
@@ -74,22 +69,21 @@ class LinearMap(Map):
         """
         check_network(net)
         self._check_home("net", net.backend)
-        backend, xp, layout = self._backend, self._backend.xp, net.layout
+        backend, xp, layout = self.backend, self.backend.xp, net.layout
         if layout.n != self._k:
             raise ValueError(
                 f"net must take the whitener's {self._k} outputs, but has {layout.n} inputs. Build "
                 "it on whitener(x), which has fewer columns than x if x lacks full rank."
             )
-        matrix, mean, peak = self._state
-        white = backend.cast(backend.gather(net.parts.W))
-        with np.errstate(all="ignore"):
-            exact_W = white @ matrix.mT
-            W = backend.cast(exact_W, net.dtype)
-            given_b = backend.cast(net.parts.b)
-            exact_b = given_b - backend.cast(W) @ mean
-            b = backend.cast(exact_b, net.dtype)
-            error = xp.abs(backend.cast(W) - exact_W) @ peak + xp.abs(backend.cast(b) - exact_b)
-            size = 1 + xp.sqrt(xp.sum(white * white, axis=-1)) + xp.abs(given_b)
+        (matrix, mean, peak), cast = self._state, backend.cast
+        white = Parts(*(cast(backend.gather(part)) for part in net.parts))
+        with np.errstate(all="ignore"):  # b makes up for the rounding of W, at the mean
+            exact_W = Affine(backend, whitener=matrix).back(white).W
+            W = cast(exact_W, net.dtype)
+            exact_b = Affine(backend, mean).back(white._replace(W=cast(W))).b
+            b = cast(exact_b, net.dtype)
+            error = xp.abs(cast(W) - exact_W) @ peak + xp.abs(cast(b) - exact_b)
+            size = 1 + xp.linalg.vector_norm(white.W, axis=-1) + xp.abs(white.b)
         if not backend.read(xp.all(error <= _FOLD_TOLERANCE * size)):
             raise ValueError(
                 f"net cannot hold the folded weights in {net.dtype}: the raw columns are too "
@@ -147,7 +141,7 @@ class Whitener(LinearMap):
 
     @on_device
     def __init__(self, x: Any, *, centre: bool = True) -> None:
-        centre = _as_flag("centre", centre)
+        centre = as_flag("centre", centre)
         backend, x = first_table(x)
         peak, rows = column_peaks(backend, x, LEAST_SIZE), x.shape[0]
         with np.errstate(under="ignore"):
@@ -208,26 +202,27 @@ class OnlineWhitener(LinearMap):
         centre: bool = True,
         start: "Whitener | OnlineWhitener | None" = None,
     ) -> None:
-        rate, centre = as_number("rate", rate), _as_flag("centre", centre)
+        rate, centre = as_number("rate", rate), as_flag("centre", centre)
         if rate >= 1:
             raise ValueError(f"rate must be below 1, got {rate}. Try 0.001.")
         if not isinstance(start, LinearMap | None):
             raise TypeError(
                 f"start must be a Whitener, an OnlineWhitener or None, got {type(start).__name__}."
             )
-        backend, x = first_table(x) if start is None else (start._backend, start._more_rows(x))
+        if start is None:
+            backend, x = first_table(x)
+        else:
+            vars(self).update(vars(start))
+            backend, x = self.backend, self._more_rows(x)
         with backend.scope():
             n = x.shape[1]
-            zeros, count = backend.zeros((n,)), 0
+            zeros = backend.zeros((n,))
             if start is None:
                 check_size("The whitening matrix", (n, n), "Pass start=Whitener(first_rows).")
-                state = Linear(backend.eye(n), zeros, zeros)
-            elif centre:
-                state, count = start._state, start._count
-            else:
-                state = start._state._replace(mean=zeros)
-            k = state.matrix.shape[1]
-            self._begin(backend, x, k, _state=state, _centre=centre, _count=count, _rate=rate)
+                vars(self).update(_state=Linear(backend.eye(n), zeros, zeros), _count=0)
+            elif not centre:
+                vars(self).update(_state=self._state._replace(mean=zeros), _count=0)
+            self._begin(backend, x, self._state.matrix.shape[1], _centre=centre, _rate=rate)
             vars(self).update(self._stepped(x))
 
     @on_device
@@ -250,7 +245,7 @@ class OnlineWhitener(LinearMap):
                 "x is a Dask array, but the online rule takes one row at a time. Pass its blocks "
                 "of rows to update in turn, each computed, or use Whitener."
             )
-        backend, rows, state = self._backend, x.shape[0], self._state
+        backend, rows, state = self.backend, x.shape[0], self._state
         weights = self._centre / (self._count + np.arange(1.0, rows + 1))
         rounding = _ROUNDING_FLOAT32 if x.dtype == backend.xp.float32 else _ROUNDING_FLOAT64
         most_gain = rounding / float(backend.xp.finfo(x.dtype).eps)

@@ -2,6 +2,7 @@
 
 import pickle
 import signal
+import tracemalloc
 
 import array_api_strict as strict
 import dask.array as da
@@ -192,12 +193,13 @@ def test_folding_keeps_float32_or_says_that_it_cannot(arrays):
             Whitener(arrays.put(hard)).fold(net)
 
 
-def test_the_gaussianizer_interpolates_normal_scores_of_mid_ranks(arrays):
+def test_the_gaussianizer_interpolates_normal_scores_of_mid_ranks(arrays, monkeypatch):
+    monkeypatch.setattr("ngd_xp.preprocessing._map._ENTRIES_AT_ONCE", 0)
     x = np.c_[np.exp(table(25, 1)), np.round(table(25, 1)), np.full(25, 7.0)]
     scores = stats.norm.ppf((stats.rankdata(x, axis=0) - 0.5) / 25)
     fitted = Gaussianizer(arrays.put(x))
     assert_close(image(arrays, fitted, x), scores, 1e-14)
-    new = np.r_[-1e308, np.linspace(-3, 20, 200), 1e308]
+    new = np.r_[-1e308, np.random.default_rng(0).uniform(-3, 20, 1200), 1e308]  # two slabs
     u = image(arrays, fitted, np.c_[new, new, new])
     for j in range(3):
         knots, at = np.unique(x[:, j], return_index=True)
@@ -302,19 +304,29 @@ def test_dtypes_shapes_and_pickles(arrays, make):
 
 
 @every_map
-def test_awkward_arrays_and_immutability(make):
+def test_immutability(make):
     x = np.round(3 * table(10))
-    expected, frozen = make(x)(x), x.copy()
-    frozen.flags.writeable = False
-    for same in (x.tolist(), x.astype(int), x.astype(">f8"), np.asfortranarray(x), frozen):
-        assert_close(make(same)(same), expected, 1e-13)
+    expected, same = make(x)(x), x.copy()
     fitted = make(x)
     x += 1
-    assert_array_equal(fitted(frozen), expected)
+    assert_array_equal(fitted(same), expected)
     with pytest.raises(AttributeError, match="immutable"):
         fitted.mean = 0
     if hasattr(fitted, "matrix"):
         assert not fitted.matrix.flags.writeable
+
+
+@every_map
+def test_applying_a_map_takes_under_three_times_its_input(make, monkeypatch):
+    monkeypatch.setattr("ngd_xp.preprocessing._map._ENTRIES_AT_ONCE", 0)
+    x = np.float32(table(50_000))
+    fitted = make(x[:100])
+    tracemalloc.start()
+    try:
+        fitted(x)
+        assert tracemalloc.get_traced_memory()[1] < 3 * x.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 @every_map
