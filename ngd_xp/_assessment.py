@@ -90,6 +90,11 @@ class _Rows:
         self.shares = weights / xp.sum(weights)
         self._heaviest = xp.argmax(weights, axis=0)
 
+    def counted(self, x: Array) -> Array:
+        """(1, N, k) as (N, k), with zeros in the rows of weight zero, which may have overflowed."""
+        xp = self.backend.xp
+        return xp.where(self.shares > 0, x[0, ...], xp.zeros_like(self.shares))
+
     def mean(self, x: Array) -> Array:
         return self.backend.xp.sum(self.shares * x, axis=0)
 
@@ -223,15 +228,14 @@ def assess(
     if sample_weight is not None:
         data = data.weighted(sample_weight, rows_shape(x))
     mass = float(data.rows if data.weighed is None else backend.read(data.mass)[0])
-    rows, z = _Rows(data), backend.cast(backend.gather(data.z))[0, ...]
     parts = Parts(*(backend.cast(backend.gather(part)) for part in net.parts))
-    scales = symmetry_of(net.activation, backend).scales
+    rows, scales = _Rows(data), symmetry_of(net.activation, backend).scales
 
     with np.errstate(all="ignore"):
         _, hidden, f = forward(
             parts, net.activation, backend, backend.cast(data.x), None, slopes=False
         )
-        hidden, f = hidden[0, ...], f[0, ...]
+        hidden, f, z = map(rows.counted, (hidden, f, backend.cast(backend.gather(data.z))))
         if kind == spec.SQUARED:
             mean, perfect = _gaussian(rows, f, z, float(xp.finfo(net.dtype).eps))
         else:

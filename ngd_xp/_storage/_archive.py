@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import stat
 import zipfile
@@ -77,12 +78,11 @@ def read(path: str, marker: str) -> Members:
             raise foreign(path, "it is not an .npz archive")
         try:
             with zipfile.ZipFile(file) as archive:
-                # NumPy alone could stop short of a member's end, where its checksum is compared.
-                if (damaged := archive.testzip()) is not None:
-                    raise zipfile.BadZipFile(f"{damaged} fails its checksum")
                 if f"{marker}.npy" in archive.namelist():
                     return {
-                        name.removesuffix(".npy"): _member(archive, name)
+                        name.removesuffix(".npy"): _array(
+                            archive.read(name)
+                        )  # compares the checksum
                         for name in archive.namelist()
                     }
         except MemoryError:
@@ -94,7 +94,11 @@ def read(path: str, marker: str) -> Members:
     raise foreign(path, f"it has no array named {marker!r}")
 
 
-def _member(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
-    with archive.open(name) as member:
-        array: NDArray[Any] = np.lib.format.read_array(member, allow_pickle=False)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+def _array(npy: bytes) -> NDArray[Any]:
+    """NumPy's own reader would allocate whatever shape the header declares, before any check."""
+    stream, npy_format = io.BytesIO(npy), np.lib.format
+    old = npy_format.read_magic(stream) == (1, 0)
+    read_header = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
+    shape, fortran, dtype = read_header(stream)
+    array = np.frombuffer(npy, dtype, offset=stream.tell())
+    return array.reshape(shape, order="F" if fortran else "C").astype(dtype.newbyteorder("="))

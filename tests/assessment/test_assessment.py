@@ -52,7 +52,8 @@ def test_the_criteria(arrays, loss, k):
 def test_weights_are_repeats(arrays, loss):
     parts, counts = draw(3, 2, "Wabc", p=3), np.arange(200) % 3
     z = targets(loss, ngd.Perceptron(**parts)(X))
-    net, x = build(arrays, parts), np.where(counts[:, None], X, 1e200)
+    net, x = build(arrays, parts, activation="relu"), np.where(counts[:, None], X, 1.7e308)
+    z = np.where(counts[:, None], z, -1.7e308) if loss == "squared" else z
     weighted = ngd.assess(
         net, *map(arrays.put, (x, z)), loss=loss, sample_weight=arrays.put(counts)
     )

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import stat
+import zipfile
 from pathlib import Path
 
 import dask.array as da
@@ -304,6 +305,19 @@ def test_damage_is_refused_or_harmless(path):
             complaints.append(str(error))
     assert complaints
     assert all(str(path) in complaint for complaint in complaints)
+
+
+@pytest.mark.parametrize("shape", [(10**6, 10**6), (3, 1), (2**63, 2)])
+def test_a_header_that_declares_another_size_than_it_holds(path, shape):
+    with zipfile.ZipFile(DATA / "v1-network.npz") as source, zipfile.ZipFile(path, "w") as target:
+        for name in set(source.namelist()) - {"net.W.npy"}:
+            target.writestr(name, source.read(name))
+        with target.open("net.W.npy", "w") as array:
+            header = {"descr": "<f8", "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(array, header)
+            array.write(bytes(48))
+    with pytest.raises(ValueError, match="truncated or corrupt"):
+        ngd.load(path)
 
 
 @pytest.mark.parametrize("write", [np.save, np.savez, np.savetxt])
