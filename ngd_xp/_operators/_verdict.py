@@ -20,11 +20,10 @@ def judge(
     doubtful: float = DOUBTFUL,
     measure: str = "reciprocal condition",
 ) -> Status:
-    """The status of matrices with these reciprocal conditions, (B,), in one read."""
-    figures = backend.read(rcond)
-    if figures.min(initial=1.0) >= doubtful:
+    """The status of matrices with these reciprocal conditions, (B,). Sound ones read a flag."""
+    if backend.holds(rcond >= doubtful):
         return SOUND
-    figures = np.where(figures > 0, figures, 0.0)
+    figures = np.fmax(backend.read(rcond), 0.0)  # NaN counts as zero
     codes = np.select([figures < SINGULAR, figures < doubtful], [Code.SINGULAR, Code.DOUBTFUL])
 
     def explain(index: int, where: str) -> Cause:

@@ -50,7 +50,7 @@ class GaussianInverse(Covariance):
         while True:
             R = V - self._matrix.exactly(X) - self._reduced.damping[:, None, None] * X
             error = xp.linalg.vector_norm(R / unit, axis=-1) / size
-            worst = float(backend.read(error).max(initial=0))
+            worst = 0.0 if backend.holds(error <= tol) else float(backend.read(xp.max(error)))
             if taken >= steps or not tol < worst < previous / 2:
                 return Outcome(X, taken, error, error <= tol, first.least)
             more = correction(R, _MARGIN * tol / worst, steps - taken)
