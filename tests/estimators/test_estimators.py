@@ -1,7 +1,9 @@
 """The scikit-learn estimators."""
 
+import os
 import pickle
 import tracemalloc
+from unittest import mock
 
 import array_api_strict as strict
 import dask.array as da
@@ -17,7 +19,6 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, scale
-from sklearn.utils.estimator_checks import estimator_checks_generator
 
 import ngd_xp as ngd
 from benchmarks import estimators as benchmark
@@ -25,6 +26,10 @@ from ngd_xp.estimators import NaturalGradientClassifier as Classifier
 from ngd_xp.estimators import NaturalGradientRegressor as Regressor
 from ngd_xp.estimators import _error_bars, _online
 from tests.reference import definition
+
+# Where array-api-compat is installed, scikit-learn 1.6.0 imports its checks only with this set.
+with mock.patch.dict(os.environ, SCIPY_ARRAY_API="1"):
+    from sklearn.utils.estimator_checks import estimator_checks_generator
 
 unsettled = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
