@@ -57,5 +57,5 @@ def whitening_steps(
 
     state = Linear(*(backend.copy(part, np.float64) for part in state))
     for rows in slabs(len(x), whitening.rows_a_slice(state.matrix.size + x.shape[1])):
-        block = np.require(x[rows], np.float64, "CW")
+        block = np.require(x[rows], np.float64, ("C", "W"))
         yield rows.start, state, whitening.steps(block, weights[rows], rate, *state)

@@ -257,7 +257,7 @@ def _revived(net: Perceptron, fresh: Perceptron) -> Perceptron:
 
 
 @contextlib.contextmanager
-def _undone_on_failure(estimator: Base) -> Iterator[None]:
+def _undone_on_failure(estimator: Any) -> Iterator[None]:
     """A call that fails leaves the estimator as it was."""
     before = dict(vars(estimator))
     try:
