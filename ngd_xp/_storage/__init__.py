@@ -1,4 +1,4 @@
-"""Networks and training results in files. docs/files.md defines the format."""
+"""Networks, results and records in files. docs/reference/files.md defines the format."""
 
 from ._files import load, save
 

@@ -8,16 +8,17 @@ import numpy as np
 
 from .._activations import AnyActivation, check_activation
 from .._backend import NUMPY, Backend, backend_of
-from .._models import Reparametrized, network_of
+from .._models import Reparametrized
 from .._network import Perceptron
 from .._train import TrainResult
 from . import _archive
 from ._archive import RESTORE, Members
 from ._networks import read_activation, read_network, write_activation, write_network
-from ._records import InconsistentError, Reader, Writer, fields, require
+from ._records import InconsistentError, Reader, Record, Writer, fields, require
 from ._results import read_result, write_result
+from ._values import RECORDS, read_value, write_value
 
-_VERSION = 1
+_VERSION = 2
 _MARKER = "ngd_xp_format"
 
 
@@ -31,24 +32,53 @@ def _as_path(path: Any) -> str:
 
 
 def _read(members: Members, backend: Backend, activation: AnyActivation | None) -> Any:
-    reader = Reader(members, backend)
+    reader = Reader(members, backend, activation)
     reader.host(_MARKER)
     text = reader.host("manifest")
     require(text.dtype.kind == "U" and not text.ndim, "the manifest is not a string")
     try:
         manifest = json.loads(text.item())
-    except ValueError:
+    except (ValueError, RecursionError):
         raise InconsistentError("the manifest is not JSON") from None
-    function, record = fields(manifest, "the manifest", activation=dict, object=dict)
+    function, record = fields(manifest, "the manifest", activation=dict | None, object=dict)
     read = read_result if record.get("kind") == "result" else read_network
     with backend.scope():
-        obj = read(reader, record, read_activation(reader, function, activation))
+        if function is None:
+            require(record.keys() <= RECORDS.keys(), "the kind of its object is unknown")
+            obj = read_value(reader, record)
+        else:
+            obj = read(reader, record, read_activation(reader, function))
     require(not reader.unused, f"the manifest does not name the arrays {sorted(reader.unused)}")
+    if activation not in (None, *reader.activations):
+        raise ValueError(
+            "activation was given, but the file's networks have only the built-in "
+            f"{', '.join(map(repr, reader.activations))}. Leave activation out."
+        )
     return obj
 
 
-def save(path: str | os.PathLike[str], obj: Perceptron | Reparametrized | TrainResult) -> None:
-    """Write a network, or a result of `train` with its state, to one ``.npz`` file.
+def _written(obj: Any) -> tuple[Writer, Record]:
+    """The arrays, and the manifest."""
+    if type(obj) in RECORDS.values():
+        nets = (x for x in vars(obj).values() if isinstance(x, Perceptron | Reparametrized))
+        writer = Writer(next((net.backend for net in nets), NUMPY))
+        with writer.backend.scope():
+            return writer, {"activation": None, "object": write_value(writer, "record", obj)}
+    net = obj.net if isinstance(obj, TrainResult) else obj
+    if not isinstance(net, Perceptron | Reparametrized):
+        kinds = " or a ".join(RECORDS)
+        raise TypeError(
+            f"obj must be a Perceptron, an Angles, a TrainResult of one, or a {kinds}; got "
+            f"{type(net).__name__}. To keep a run's state, save the whole result."
+        )
+    writer = Writer(net.backend)
+    with writer.backend.scope():
+        record = write_network(writer, "net", net) if net is obj else write_result(writer, obj)
+        return writer, {"activation": write_activation(writer, "net", net), "object": record}
+
+
+def save(path: str | os.PathLike[str], obj: Any) -> None:
+    """Write a network, a result of `train` with its state, or a record, to one ``.npz`` file.
 
     The file holds no pickle, and every later release opens it. If saving fails, a file that was
     already at `path` stays as it was.
@@ -57,7 +87,7 @@ def save(path: str | os.PathLike[str], obj: Perceptron | Reparametrized | TrainR
     ----------
     path : str or path
         It is used as given, with no suffix added.
-    obj : Perceptron, dynamics.Angles or TrainResult
+    obj : Perceptron, dynamics.Angles, TrainResult or dynamics.Record
         On any array library or device.
 
     Raises
@@ -73,24 +103,11 @@ def save(path: str | os.PathLike[str], obj: Perceptron | Reparametrized | TrainR
     ...     ngd.load(f"{folder}/net.npz").W
     array([[1., 2.]])
     """
-    path, net = _as_path(path), obj.net if isinstance(obj, TrainResult) else obj
-    if not isinstance(net, Perceptron | Reparametrized):
-        raise TypeError(
-            f"obj must be a Perceptron, an Angles or a TrainResult of one; got "
-            f"{type(net).__name__}. To keep a run's state, save the whole result."
-        )
-    backend, writer = net.backend, Writer(net.backend)
-    with backend.scope():
-        if isinstance(obj, TrainResult):
-            record = write_result(writer, obj)
-        else:
-            record = write_network(writer, "net", net)
-        activation = network_of(net).activation
-        manifest = {"activation": write_activation(writer, activation), "object": record}
+    path, (writer, manifest) = _as_path(path), _written(obj)
     members = {_MARKER: np.array(_VERSION), "manifest": np.array(json.dumps(manifest))}
     members |= writer.members
     try:  # a file that would not load must not replace one that does
-        _read(members, NUMPY if isinstance(activation, str) else backend, activation)
+        _read(members, NUMPY if writer.own is None else writer.backend, writer.own)
     except InconsistentError as error:
         raise ValueError(
             f"obj is inconsistent: {error}. Save a result as train returned it, or its .net alone."
@@ -114,7 +131,7 @@ def load(
 
     Returns
     -------
-    Perceptron, dynamics.Angles or TrainResult
+    Perceptron, dynamics.Angles, TrainResult or dynamics.Record
 
     Raises
     ------

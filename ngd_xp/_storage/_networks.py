@@ -8,11 +8,10 @@ from numpy.typing import NDArray
 from .. import _activations
 from .._activations import BUILTINS, AnyActivation
 from .._backend import Backend
-from .._models import Angles
+from .._models import Angles, network_of
 from .._network import Parts, Perceptron
 from ._records import FLOATS, InconsistentError, Reader, Record, Writer, fields, require
 
-_PARTS = ("W", "a", "b", "c")
 _POINTS = np.concat([-np.geomspace(30, 0.01, 24), [0.0], np.geomspace(0.01, 30, 24)])
 _MISMATCH = 1e-6  # of φ, or of its median size; an activation may compute in float32
 
@@ -22,25 +21,27 @@ def _sample(activation: AnyActivation, backend: Backend, points: NDArray[Any]) -
         return backend.read(_activations.value(activation, backend, backend.put(points)))
 
 
-def write_activation(writer: Writer, activation: AnyActivation) -> Record:
+def write_activation(writer: Writer, name: str, net: Any) -> Record:
+    activation = network_of(net).activation
     if isinstance(activation, str):
         return {"name": activation, "samples": None}
-    samples = np.stack([_POINTS, _sample(activation, writer.backend, _POINTS)])
-    return {"name": None, "samples": writer.add("activation", samples)}
+    if writer.own not in (None, activation):
+        raise TypeError(
+            "obj has two different activations of your own, but load takes one. Save its networks "
+            "apart."
+        )
+    writer.own, samples = activation, np.stack([_POINTS, _sample(activation, net.backend, _POINTS)])
+    return {"name": None, "samples": writer.add(f"{name}.activation", samples)}
 
 
-def read_activation(reader: Reader, record: Any, given: AnyActivation | None) -> AnyActivation:
-    """The saved activation, or the `given` one if it is the same function."""
+def read_activation(reader: Reader, record: Any) -> AnyActivation:
+    """The saved activation, or the one that `load` was given if it is the same function."""
     name, samples = fields(record, "the activation", name=str | None, samples=str | None)
     if samples is None:
         require(name in BUILTINS, f"the activation {name!r} is unknown")
-        if given not in (None, name):
-            raise ValueError(
-                f"activation was given, but the file's network has the built-in {name!r}. Leave "
-                "activation out."
-            )
+        reader.activations.append(name)
         return str(name)
-    table = reader.host(samples)
+    table, given = reader.host(samples), reader.given
     require(
         name is None and table.dtype == np.float64 and table.ndim == 2 and len(table) == 2,
         "an activation of one's own needs no name, and two rows of samples",
@@ -61,6 +62,7 @@ def read_activation(reader: Reader, record: Any, given: AnyActivation | None) ->
             f"activation is not the function that was saved: at {points[at]:.3g} it gives "
             f"{values[at]:.8g}, not {saved[at]:.8g}. Pass the one that the network was built with."
         )
+    reader.activations.append(given)
     return given
 
 
@@ -74,7 +76,7 @@ def write_network(writer: Writer, name: str, net: Any) -> Record:
             "file holds none. Save a plain Perceptron instead: "
             f"{plain if isinstance(net, Perceptron) else 'its .net'}."
         )
-    parts = {part: writer.add(f"{name}.{part}", getattr(net, part)) for part in _PARTS}
+    parts = {part: writer.add(f"{name}.{part}", getattr(net, part)) for part in Parts._fields}
     return {"kind": "perceptron", **parts, "frozen": list(net.frozen)}
 
 
@@ -87,7 +89,9 @@ def read_network(reader: Reader, record: Record, activation: AnyActivation) -> A
         kinds = {"kind": str, "W": str} | dict.fromkeys("abc", str | None)
         kind, *parts, frozen = fields(record, "a network", **kinds, frozen=list)
         require(kind == "perceptron", f"the kind of network {kind!r} is unknown")
-        names = {part: name for part, name in zip(_PARTS, parts, strict=True) if name is not None}
+        names = {
+            part: name for part, name in zip(Parts._fields, parts, strict=True) if name is not None
+        }
         require(all(part in list(names) for part in frozen), "a frozen part is missing")
         build, options = Perceptron, {"frozen": frozen}
     arrays = {part: reader.host(name) for part, name in names.items()}
@@ -107,12 +111,12 @@ def write_whitened(writer: Writer, start: Perceptron, white: Perceptron) -> Reco
     """Whitening may rescale parts that were never given, so `white` keeps all four."""
     return {
         "start": write_network(writer, "state.start", start),
-        **{x: writer.add(f"state.white.{x}", getattr(white.parts, x)) for x in _PARTS},
+        **{x: writer.add(f"state.white.{x}", getattr(white.parts, x)) for x in Parts._fields},
     }
 
 
 def read_whitened(reader: Reader, record: Any, net: Any) -> tuple[Perceptron, Perceptron]:
-    first, *names = fields(record, "whitened", start=dict, **dict.fromkeys(_PARTS, str))
+    first, *names = fields(record, "whitened", start=dict, **dict.fromkeys(Parts._fields, str))
     require(isinstance(net, Perceptron), "only a Perceptron is trained on whitened inputs")
     start, layout = read_network(reader, first, net.activation), net.layout
     require(
@@ -123,7 +127,7 @@ def read_whitened(reader: Reader, record: Any, net: Any) -> tuple[Perceptron, Pe
     shapes, dtypes = layout.with_inputs(*inputs).shapes, (dtype_name(net),)
     parts = {
         part: reader.array(name, (layout.count, *shapes[part]), dtypes)
-        for part, name in zip(_PARTS, names, strict=True)
+        for part, name in zip(Parts._fields, names, strict=True)
     }
     return start, start.with_parts(Parts(**parts), net.dtype)
 

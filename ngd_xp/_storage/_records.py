@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._activations import AnyActivation
 from .._backend import NUMPY, Array, Backend, backend_of
 from ._archive import Members
 
 Record = dict[str, Any]
-Shape = tuple[int, ...]
 
 FLOATS = ("float32", "float64")
 
@@ -36,7 +36,7 @@ def fields(record: Any, what: str, **kinds: Any) -> list[Any]:
     return [record[key] for key in kinds]
 
 
-def check_array(what: str, array: Any, shape: Shape, dtypes: tuple[str, ...]) -> None:
+def check_array(what: str, array: Any, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
     got = f"{getattr(array, 'dtype', type(array).__name__)} of shape {getattr(array, 'shape', ())}"
     require(
         isinstance(array, np.ndarray) and array.shape == shape and array.dtype.name in dtypes,
@@ -45,11 +45,12 @@ def check_array(what: str, array: Any, shape: Shape, dtypes: tuple[str, ...]) ->
 
 
 class Writer:
-    """Gathers host copies of arrays, for a network on `backend`."""
+    """Gathers host copies of arrays, for an object on `backend`."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.members: Members = {}
+        self.own: AnyActivation | None = None  # the activation that `load` will have to be given
 
     def add(self, name: str, array: Array) -> str | None:
         """The name that the manifest knows the array by, or None for None."""
@@ -65,17 +66,13 @@ class Writer:
 class Reader:
     """Hands out each array once, on the host or on `backend`."""
 
-    def __init__(self, members: Members, backend: Backend) -> None:
-        self.backend, self.unused = backend, dict(members)
+    def __init__(self, members: Members, backend: Backend, given: AnyActivation | None) -> None:
+        self.backend, self.unused, self.given = backend, dict(members), given
+        self.activations: list[AnyActivation] = []  # of the networks so far
 
     def host(self, name: Any) -> NDArray[Any]:
         require(isinstance(name, str) and name in self.unused, f"the array {name!r} is missing")
         return self.unused.pop(name)
-
-    def checked(self, name: Any, shape: Shape, dtypes: tuple[str, ...] = FLOATS) -> NDArray[Any]:
-        array = self.host(name)
-        check_array(name, array, shape, dtypes)
-        return array
 
     def put(self, array: NDArray[Any]) -> Array:
         if self.backend is NUMPY:
@@ -88,5 +85,6 @@ class Reader:
             )
         return self.backend.put(array, dtype)
 
-    def array(self, name: Any, shape: Shape, dtypes: tuple[str, ...] = FLOATS) -> Array:
-        return self.put(self.checked(name, shape, dtypes))
+    def array(self, name: Any, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> Array:
+        check_array(name, array := self.host(name), shape, dtypes)
+        return self.put(array)

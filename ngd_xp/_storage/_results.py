@@ -4,15 +4,31 @@ from typing import Any
 
 import numpy as np
 
+from .. import optim
 from .._activations import AnyActivation
 from .._backend import NUMPY, Array
 from .._train import TrainResult
 from .._train._result import Draws, Fit, State
 from ._networks import dtype_name, read_network, read_whitened, write_network, write_whitened
-from ._optimizers import check_built_in, read_value, write_value
-from ._records import InconsistentError, Reader, Record, Writer, fields, require
+from ._records import (
+    FLOATS,
+    InconsistentError,
+    Reader,
+    Record,
+    Writer,
+    check_array,
+    fields,
+    require,
+)
+from ._values import lasting, read_value, write_value
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+# More is known of the states of version 1: the class, and how many axes of length d arrays have.
+_VERSION_1 = {
+    "NaturalGradient": ("NaturalState", 1),
+    "AdaptiveNaturalGradient": ("AdaptiveState", 2),
+    "DampedNaturalGradient": ("DampedState", 0),
+}
 
 
 def _listed(value: Any) -> Any:
@@ -67,6 +83,25 @@ def _write_state(writer: Writer, state: Any) -> Record:
     }
 
 
+def _check_built_in(state: Any, fit: Fit, count: int, made: int) -> None:
+    """Any built-in state that counts updates does so in `made`, or is that count itself."""
+    what, d = f"the state of {fit.optimizer}", fit.parameters
+    require(fit.optimizer in optim.__all__, f"the optimizer {fit.optimizer!r} is unknown")
+    counted = state if isinstance(state, int) else getattr(state, "made", made)
+    require(counted == made, f"{what} does not have the run's {made} updates")
+    if fit.optimizer not in _VERSION_1:
+        return
+    kind, axes = _VERSION_1[fit.optimizer]
+    require(type(state).__name__ == kind, f"{what} must be a {kind}")
+    for name, x in lasting(state).items():
+        if name == "cursor":
+            require(type(x) is int and 0 <= x < d, f"{what} has a cursor past the last parameter")
+        elif name != "made" and (made or name != "anchor"):
+            shape, dtypes = (count, *[d] * axes), FLOATS if name == "anchor" else ("float64",)
+            check_array(f"the {name} in {what}", x, shape, dtypes)
+            require(axes or not (x < 0).any(), f"{what} has a negative number")
+
+
 def _read_state(reader: Reader, record: Record, net: Any) -> State:
     name, built_in, parameters, inner, made, rng, first, recent, whitened = fields(
         record,
@@ -88,7 +123,7 @@ def _read_state(reader: Reader, record: Record, net: Any) -> State:
     )
     require(recent, "the state has no recent loss")
     if built_in:
-        check_built_in(reader, inner, fit, count, made)
+        _check_built_in(read_value(Reader(reader.unused, NUMPY, None), inner), fit, count, made)
     return State(
         run=fit,
         optimizer=read_value(reader, inner),

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ngd_xp as ngd
 from ngd_xp import optim
-from ngd_xp._storage._optimizers import STATES
+from ngd_xp._storage import _values
 from tests.problems import CUSTOM, MODELS, assert_close, build, draw
 
 DATA = Path(__file__).parents[1] / "data"
@@ -211,11 +211,45 @@ def test_a_plain_state_of_ones_own_keeps_its_types(again):
         fit("descent", loaded.net, state=loaded.state)
 
 
-def test_the_format_has_every_lasting_field_of_the_built_in_states():
-    for kind, keys in STATES.values():
-        state = kind(*kind._fields)
-        kept = state.__reduce__()[1] if "__reduce__" in vars(kind) else state
-        assert set(kept) == set(keys.values())
+def test_any_optimizer_and_its_state_can_be_held(again):
+    schedule = optim.search_then_converge(0.01, 1.0)
+    for name in optim.__all__:
+        if name != "Optimizer" and hasattr(kind := getattr(optim, name), "update"):
+            optimizer = kind() if kind is optim.DampedNaturalGradient else kind(schedule)
+            run = functools.partial(ngd.train, x=X, z=Z, optimizer=optimizer, epochs=1, rng=0)
+            first, whole = run(start()), run(start(), epochs=2)
+            rest = run(first.net, state=again(first).state)
+            assert_array_equal(rest.net.parameters, whole.net.parameters)
+            assert again(holding(optimizer)).state.optimizer == optimizer
+
+
+def test_a_new_record_is_one_entry_in_a_table(arrays, again, monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Lesson:
+        student: object
+        teacher: object
+        loss: object
+
+    monkeypatch.setitem(_values.RECORDS, "Lesson", Lesson)
+    sine, like = ngd.Activation(arrays.xp.sin, arrays.xp.cos), arrays.put(Z)
+    nets = (build(arrays, draw(3, 2), activation=each) for each in ("erf", sine))
+    loaded = again(Lesson(*nets, like), activation=sine, like=like)
+    assert (loaded.student.activation, loaded.teacher.activation) == ("erf", sine)
+    assert_array_equal(arrays.get(loaded.teacher.W), draw(3, 2)["W"])
+    assert_array_equal(arrays.get(loaded.loss), Z)
+    other = build(arrays, draw(3, 2), activation=ngd.Activation(arrays.xp.sinh, arrays.xp.cosh))
+    with pytest.raises(TypeError, match="two different activations"):
+        again(dataclasses.replace(loaded, student=other))
+
+
+def test_a_record_comes_back(again):
+    arrays = {name: X + i for i, name in enumerate(("loss", "Q", "R", "a", "b", "T"))}
+    arrays |= {"steps": np.arange(12), "diverged": Z > 0}
+    loaded = again(ngd.dynamics.Record(**arrays, student=start(), teacher=start(parts="W")))
+    for name, array in arrays.items():
+        assert_array_equal(getattr(loaded, name), array, strict=True)
+    assert_array_equal(loaded.student(X), start()(X))
+    assert loaded.teacher.a is None
 
 
 class Bits(np.random.PCG64):
@@ -344,7 +378,7 @@ def mersenne(position):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("network", member("ngd_xp_format", 2), "version 2.*Upgrade"),
+        ("network", member("ngd_xp_format", 3), "version 3.*Upgrade"),
         ("network", member("ngd_xp_format", "1"), "not a positive integer"),
         ("network", member("manifest", "{"), "not JSON"),
         ("network", member("net.b", np.array([None, None])), "corrupt"),
@@ -360,12 +394,15 @@ def mersenne(position):
         ("descent", entry("state", updates=7), "the run's 7 updates"),
         ("descent", entry("state", updates=-1), "-1 as its updates"),
         ("descent", entry("state", recent_losses=[]), "no recent loss"),
-        ("descent", entry("state", optimizer="NaturalGradient"), "keys natural"),
+        ("descent", entry("state", optimizer="NaturalGradient"), "must be a NaturalState"),
         ("descent", entry("state", "rng", bit_generator="seed"), "'seed' is unknown"),
         ("descent", entry("state", "rng", state={}), "PCG64 is not valid"),
         ("descent", mersenne(625), "MT19937 is not valid"),
-        ("natural", entry("state", "optimizer_state", "natural", anchor=None), "an array in"),
+        ("natural", entry("state", "optimizer_state", "natural", anchor=None), "the anchor in"),
         ("natural", entry("state", "optimizer_state", "natural", updates=1), "updates"),
+        ("natural", entry("state", "optimizer_state", "natural", key=1), "a value cannot be"),
+        ("natural", entry("state", optimizer_state={"Perceptron": {}}), "a value cannot be"),
+        ("natural", entry("state", optimizer_state={"GradientDescent": {}}), "cannot be built"),
         ("adaptive", member("state.optimizer.inverse", np.eye(10)), r"\(1, 10, 10\)"),
         ("adaptive", entry("state", "optimizer_state", "adaptive", cursor=10), "cursor"),
         ("damped", member("state.optimizer.damping", [-1.0]), "negative"),

@@ -1,0 +1,105 @@
+"""Nested values as JSON: optimizers, their states, and the records that hold them."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import numpy as np
+
+from .. import dynamics, optim
+from .._backend import NUMPY, backend_of
+from .._models import Reparametrized
+from .._network import Perceptron
+from ._networks import read_activation, read_network, write_activation, write_network
+from ._records import InconsistentError, Reader, Writer, fields, require
+
+# The frozen dataclasses that `save` takes. Their names and their fields' belong to the format.
+RECORDS: dict[str, type[Any]] = {"Record": dynamics.Record}
+
+_NUMBERS = {"float": float, "complex": complex}
+_CONTAINERS = {"tuple": tuple, "list": list, "dict": dict}
+_VERSION_1 = {"natural": "NaturalState", "adaptive": "AdaptiveState", "damped": "DampedState"}
+
+# All else that a file may build: the dataclasses and named tuples of `optim`.
+_OPTIM = {
+    name.lstrip("_"): cls
+    for _, module in inspect.getmembers(optim, inspect.ismodule)
+    for name, cls in inspect.getmembers(module, inspect.isclass)
+    if cls.__module__ == module.__name__
+    and (dataclasses.is_dataclass(cls) or issubclass(cls, tuple))
+}
+
+
+def lasting(value: Any) -> dict[str, Any]:
+    """The fields that rebuild `value`. A named tuple's `__reduce__` leaves its caches out."""
+    if not isinstance(value, tuple):
+        return {x.name: getattr(value, x.name) for x in dataclasses.fields(value) if x.init}
+    kept: Any = value.__reduce__()[1] if "__reduce__" in vars(type(value)) else value
+    return dict(zip(inspect.signature(type(value)).parameters, kept, strict=False))
+
+
+def write_value(writer: Writer, name: str, value: Any) -> Any:
+    """None, a bool, an int or a str as itself, and anything else as {tag: contents}."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str):
+        return value
+    if kind in _NUMBERS.values():
+        return {kind.__name__: repr(value)}  # JSON has no infinity
+    if kind in _CONTAINERS.values():
+        items = enumerate(value.items() if kind is dict else value)
+        written = [write_value(writer, f"{name}.{i}", x) for i, x in items]
+        return {kind.__name__: [pair["tuple"] for pair in written] if kind is dict else written}
+    if (RECORDS | _OPTIM).get(tag := kind.__name__.lstrip("_")) is kind:
+        return {tag: {k: write_value(writer, f"{name}.{k}", x) for k, x in lasting(value).items()}}
+    if isinstance(value, Perceptron | Reparametrized):
+        net = write_network(writer, name, value)
+        return {"network": {"activation": write_activation(writer, name, value), "object": net}}
+    if kind is np.ndarray or isinstance(value, np.generic):
+        if value.dtype.kind in "biufc":
+            place = "array" if writer.backend is NUMPY else "host_array"
+            return {place if kind is np.ndarray else "scalar": writer.add(name, value)}
+    elif not isinstance(value, np.ndarray) and backend_of(value):
+        return {"array": writer.add(name, value)}
+    dtype = f" of dtype {value.dtype}" if kind is np.ndarray else ""
+    raise TypeError(
+        f"obj cannot be saved: its {name} is of class {kind.__name__}{dtype}. A file may hold only "
+        "None, numbers, strings, numeric arrays, networks, what ngd_xp.optim makes, and plain "
+        "tuples, lists and dicts of them. Change that, or leave it out, as with "
+        "dataclasses.replace(obj, state=None)."
+    )
+
+
+def read_value(reader: Reader, record: Any) -> Any:
+    if record is None or isinstance(record, int | str):
+        return record
+    unknown = f"a value cannot be {record!r:.60}"
+    require(isinstance(record, dict) and len(record) == 1, unknown)
+    ((tag, body),) = record.items()
+    if tag in ("array", "host_array", "scalar"):
+        array = reader.host(body)
+        require(array.dtype.kind in "biufc", f"{body} is not numeric")
+        require(tag != "scalar" or not array.ndim, f"{body} is not a scalar")
+        return reader.put(array) if tag == "array" else array[()] if tag == "scalar" else array
+    if tag == "network":
+        function, net = fields(body, "a network", activation=dict, object=dict)
+        return read_network(reader, net, read_activation(reader, function))
+    if tag in _VERSION_1 and isinstance(body, dict):
+        tag, body = _VERSION_1[tag], {"made" if k == "updates" else k: x for k, x in body.items()}
+    if tag in _NUMBERS and isinstance(body, str):
+        return _built(_NUMBERS[tag], body)
+    if tag in _CONTAINERS and isinstance(body, list):
+        items = [read_value(reader, {"tuple": x} if tag == "dict" else x) for x in body]
+        return _built(_CONTAINERS[tag], items)
+    require(tag in (RECORDS | _OPTIM) and isinstance(body, dict), unknown)
+    value = _built(
+        (RECORDS | _OPTIM)[tag], **{key: read_value(reader, x) for key, x in body.items()}
+    )
+    require(body.keys() <= lasting(value).keys(), unknown)
+    return value
+
+
+def _built(kind: type[Any], /, *contents: Any, **named: Any) -> Any:
+    try:
+        return kind(*contents, **named)
+    except (TypeError, ValueError) as error:
+        raise InconsistentError(f"its {kind.__name__} cannot be built ({error})") from None
