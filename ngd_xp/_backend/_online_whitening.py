@@ -12,6 +12,7 @@ from ._portable import Array, Backend, slabs
 Floats = NDArray[np.float64]
 
 _ROWS_A_READ = 256
+_ENTRIES_A_SLICE = 2**24  # Python sees Ctrl-C only between slices
 
 
 class Linear(NamedTuple):
@@ -38,24 +39,28 @@ def _portable_steps(
     return Linear(M, mean, peak), backend.read(xp.stack([xp.stack(energies), xp.stack(gains)])).T
 
 
+def _compiled_steps(
+    backend: Backend, state: Linear, x: Array, weights: Floats, rate: float
+) -> tuple[Linear, Floats]:
+    from ngd_xp_kernels.cpu import whitening
+
+    state, figures = Linear(*(np.array(part, order="C") for part in state)), np.empty((len(x), 2))
+    whitening.steps(np.require(x, requirements=("C", "W")), weights, rate, *state, figures)
+    return state, figures
+
+
 def whitening_steps(
     backend: Backend, state: Linear, x: Array, weights: Floats, rate: float
 ) -> Iterator[tuple[int, Linear, Floats]]:
     """Take one step a row of `x`, in slices. `weights` gives each row's share in the mean.
 
-    After each slice, yield its first row's index, the state, which the next slice may overwrite,
-    and two numbers a row on the host: ‖u‖², and the squared gain Σ(peakⱼ·Mⱼᵢ)². The gain is the
-    factor by which u magnifies the relative rounding of x. A column of zeros has a peak of 1 in it.
+    After each slice, yield its first row's index, the state, and two numbers a row on the host:
+    ‖u‖², and the squared gain Σ(peakⱼ·Mⱼᵢ)². The gain is the factor by which u magnifies the
+    relative rounding of x. A column of zeros has a peak of 1 in it.
     """
-    if backend is not NUMPY:
-        for rows in slabs(x.shape[0], _ROWS_A_READ):
-            block = backend.cast(x[rows, :])
-            state, figures = _portable_steps(backend, state, block, weights[rows], rate)
-            yield rows.start, state, figures
-        return
-    from ngd_xp_kernels.cpu import whitening
-
-    state = Linear(*(backend.copy(part, np.float64) for part in state))
-    for rows in slabs(len(x), whitening.rows_a_slice(state.matrix.size + x.shape[1])):
-        block = np.require(x[rows], np.float64, ("C", "W"))
-        yield rows.start, state, whitening.steps(block, weights[rows], rate, *state)
+    steps, size = _portable_steps, _ROWS_A_READ
+    if backend is NUMPY:
+        steps, size = _compiled_steps, _ENTRIES_A_SLICE // (state.matrix.size + x.shape[1] + 256)
+    for rows in slabs(x.shape[0], max(size, 1)):
+        state, figures = steps(backend, state, backend.cast(x[rows, :]), weights[rows], rate)
+        yield rows.start, state, figures

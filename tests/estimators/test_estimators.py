@@ -7,6 +7,7 @@ from unittest import mock
 
 import array_api_strict as strict
 import dask.array as da
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -55,11 +56,13 @@ def test_the_conventions(estimator, check):
 
 
 @unsettled
-def test_in_a_pipeline_and_a_parallel_search():
+@pytest.mark.parametrize("workers", ["threading", pytest.param("loky", marks=pytest.mark.slow)])
+def test_in_a_pipeline_and_a_parallel_search(workers):
     x, y = table()
     pipeline = make_pipeline(MinMaxScaler(), Regressor(5, random_state=0))
     grid = {"naturalgradientregressor__alpha": [1e4, "evidence"]}
-    search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2).fit(x, y)
+    with joblib.parallel_config(workers):
+        search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2).fit(x, y)
     assert search.best_index_ == 1
     assert search.best_score_ > 0.99
 

@@ -84,7 +84,7 @@ def rule_47(x, rate, centre, B, seen=0):
 
 @pytest.mark.parametrize("centre", [True, False])
 def test_the_online_whitener_follows_the_rule_however_it_is_fed(arrays, monkeypatch, centre):
-    monkeypatch.setattr(whitening, "_ENTRIES_A_SLICE", 2000)
+    monkeypatch.setattr("ngd_xp._backend._online_whitening._ENTRIES_A_SLICE", 2000)
     monkeypatch.setattr("ngd_xp._backend._online_whitening._ROWS_A_READ", 7)
     x = table(20)
     whole = OnlineWhitener(arrays.put(x), 0.01, centre=centre)
@@ -128,7 +128,7 @@ def test_the_online_whitener_refuses_to_grow_without_bound(dtype, last):
 
 
 def test_the_online_whitener_names_the_row_that_fails(arrays, monkeypatch):
-    monkeypatch.setattr(whitening, "_ENTRIES_A_SLICE", 2000)
+    monkeypatch.setattr("ngd_xp._backend._online_whitening._ENTRIES_A_SLICE", 2000)
     monkeypatch.setattr("ngd_xp._backend._online_whitening._ROWS_A_READ", 7)
     for outlier in (30, 1e300):
         x = table(14)
