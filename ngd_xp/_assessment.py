@@ -1,14 +1,15 @@
 """Information criteria for a fitted network, and the units that make them unreliable."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _activations
-from ._backend import Array, Backend, on_device, spec
+from ._backend import Array, on_device, spec
+from ._inputs import average, column_means, column_sizes, emphasised
 from ._network import Data, Parts, Perceptron, check_loss, check_network, rows_shape
 from ._network._data import forward
 from ._network._losses import terms
@@ -80,54 +81,33 @@ def _listed(items: tuple[Any, ...], most: int = 8) -> str:
     return ", ".join(map(str, items[:most])) + rest if items else "none"
 
 
-class _Rows:
-    """Weighted statistics of the float64 columns of (N, k) arrays."""
-
-    def __init__(self, data: Data) -> None:
-        self.backend, xp = data.backend, data.backend.xp
-        ones = data.backend.zeros((data.rows, 1)) + 1
-        weights = ones if data.weights is None else data.backend.cast(data.weights[0, ...])
-        self.shares = weights / xp.sum(weights)
-        self._heaviest = xp.argmax(weights, axis=0)
-
-    def counted(self, x: Array) -> Array:
-        """(1, N, k) as (N, k), with zeros in the rows of weight zero, which may have overflowed."""
-        xp = self.backend.xp
-        return xp.where(self.shares > 0, x[0, ...], xp.zeros_like(self.shares))
-
-    def mean(self, x: Array) -> Array:
-        return self.backend.xp.sum(self.shares * x, axis=0)
-
-    def centred(self, x: Array) -> Array:
-        x = x - self.backend.xp.take(x, self._heaviest, axis=0)  # a constant becomes exactly zero
-        return x - self.mean(x)
-
-    def size(self, x: Array) -> Array:
-        """The root mean square, with no overflow or underflow."""
-        xp = self.backend.xp
-        x = x * xp.sqrt(self.shares)
-        unit = self.backend.at_least(xp.max(xp.abs(x), axis=0), float(_DOUBLE.tiny))
-        return unit * xp.sqrt(xp.sum((x / unit) ** 2, axis=0))
+def _size(data: Data, x: Array) -> Array:
+    """The weighted root mean square of each column of (1, N, k), as (k,)."""
+    return column_sizes(data.backend, emphasised(data.backend, x, data.weights))[0, 0, :]
 
 
-def _gaussian(rows: _Rows, f: Array, z: Array, eps: float) -> tuple[float, bool]:
+def _centred(data: Data, x: Array) -> Array:
+    return x - column_means(data.backend, x, True, data.weights)
+
+
+def _gaussian(data: Data, f: Array, eps: float) -> tuple[float, bool]:
     """The mean log-likelihood, and whether some output is fitted to rounding."""
-    noise, size = (rows.backend.read(rows.size(x)) for x in (f - z, z))
+    noise, size = (data.backend.read(_size(data, x)) for x in (f - data.z, data.z))
     sigma = np.maximum(noise, np.maximum(_DOUBLE.eps * size, _DOUBLE.tiny))
     logs = np.log(sigma) + (math.log(2 * math.pi) + (noise / sigma) ** 2) / 2
     return -float(logs.sum()), bool((noise <= _ROUNDINGS * eps * size).any())
 
 
-def _categorical(rows: _Rows, f: Array, z: Array, loss: int) -> tuple[float, bool]:
+def _categorical(data: Data, f: Array) -> tuple[float, bool]:
     """The mean log-likelihood, and whether some output's classes are separated."""
-    backend, xp = rows.backend, rows.backend.xp
-    if loss == spec.SOFTMAX:
+    backend, xp, z = data.backend, data.backend.xp, data.z
+    if data.loss == spec.SOFTMAX:
         right = z == backend.cast(f == xp.max(f, axis=-1, keepdims=True))
         right = xp.all(right, axis=-1, keepdims=True)
     else:
         right = ((z == 1) & (f > 0)) | ((z == 0) & (f < 0))
-    separated = xp.any(xp.all(right | (rows.shares == 0), axis=0))
-    mean = xp.sum(rows.mean(terms(loss, backend, f, z)[0]))
+    separated = xp.any(xp.all(right | (data.weights == 0), axis=1))
+    mean = xp.sum(average(backend, terms(data.loss, backend, f, z)[0], data.weights))
     return -float(backend.read(mean)), bool(backend.read(separated))
 
 
@@ -141,31 +121,27 @@ def _count_parameters(net: Perceptron, loss: int, scales: bool) -> int:
     return count + layout.p * (loss == spec.SQUARED)
 
 
-def _swing(net: Perceptron, backend: Backend) -> Array:
-    """How far the activation moves between −2 and 2."""
-    values = _activations.value(net.activation, backend, backend.put(np.linspace(-2, 2, 41)))
-    return backend.xp.max(values) - backend.xp.min(values)
-
-
 def _pairs(found: NDArray[np.bool_]) -> Pairs:
     return tuple((i, j) for i, j in np.argwhere(np.triu(found, 1)).tolist())
 
 
 def _inspect_units(
-    net: Perceptron, rows: _Rows, hidden: Array, z: Array, loss: int, scales: bool
+    net: Perceptron, data: Data, hidden: Array, scales: bool
 ) -> tuple[tuple[int, ...], Pairs, Pairs]:
-    backend, xp = rows.backend, rows.backend.xp
-    a, centred = backend.cast(net.parts.a[0, ...]), rows.centred(hidden)
-    if loss == spec.SOFTMAX:
+    backend, xp = data.backend, data.backend.xp
+    a, centred = backend.cast(net.parts.a[0, ...]), _centred(data, hidden)
+    if data.loss == spec.SOFTMAX:
         a = a - xp.mean(a, axis=-1, keepdims=True)
-    spread = rows.size(centred)
-    constant = spread <= _DEAD * (rows.size(hidden) if scales else _swing(net, backend))
-    least = rows.size(rows.centred(z)) if loss == spec.SQUARED else xp.ones_like(z[0, :])
-    yardstick = xp.maximum(rows.size(centred @ a), least)
+    values = _activations.value(net.activation, backend, backend.put(np.linspace(-2, 2, 41)))
+    spread, swing = _size(data, centred), xp.max(values) - xp.min(values)
+    constant = spread <= _DEAD * (_size(data, hidden) if scales else swing)
+    least = _size(data, _centred(data, data.z)) if data.loss == spec.SQUARED else 1 + 0 * a[0, :]
+    yardstick = xp.maximum(_size(data, centred @ a), least)
     idle = xp.all(spread[:, None] * xp.abs(a) <= _DEAD * yardstick, axis=-1)
     dead = tuple(np.flatnonzero(backend.read(constant | idle)).tolist())
 
-    standard = centred * xp.sqrt(rows.shares) / xp.where(constant, spread + xp.inf, spread)
+    standard = emphasised(backend, centred, data.weights)[0, ...]
+    standard = standard / xp.where(constant, spread + xp.inf, spread) / data.rows**0.5
     correlation, near = backend.read(standard.mT @ standard), 1 - _ALIKE**2 / 2
     return dead, _pairs(correlation >= near), _pairs(correlation <= -near)
 
@@ -225,27 +201,26 @@ def assess(
     kind = _check(net, loss)
     backend, xp, layout = net.backend, net.backend.xp, net.layout
     data = Data.checked(x, z, layout, backend, net.dtype, kind)
-    if sample_weight is not None:
-        data = data.weighted(sample_weight, rows_shape(x))
-    mass = float(data.rows if data.weighed is None else backend.read(data.mass)[0])
+    data = replace(data, x=backend.cast(data.x), z=backend.cast(backend.gather(data.z)))
+    rows = rows_shape(x)
+    data = data.weighted(backend.zeros(rows) + 1 if sample_weight is None else sample_weight, rows)
+    mass, scales = float(backend.read(data.mass)[0]), symmetry_of(net.activation, backend).scales
     parts = Parts(*(backend.cast(backend.gather(part)) for part in net.parts))
-    rows, scales = _Rows(data), symmetry_of(net.activation, backend).scales
 
     with np.errstate(all="ignore"):
-        _, hidden, f = forward(
-            parts, net.activation, backend, backend.cast(data.x), None, slopes=False
+        _, hidden, f = forward(parts, net.activation, backend, data.x, None, slopes=False)
+        # Rows of weight zero may have overflowed.
+        hidden, f, z = (
+            xp.where(data.weights > 0, y, 0 * data.weights) for y in (hidden, f, data.z)
         )
-        hidden, f, z = map(rows.counted, (hidden, f, backend.cast(backend.gather(data.z))))
-        if kind == spec.SQUARED:
-            mean, perfect = _gaussian(rows, f, z, float(xp.finfo(net.dtype).eps))
-        else:
-            mean, perfect = _categorical(rows, f, z, kind)
+        data, eps = replace(data, z=z), float(xp.finfo(net.dtype).eps)
+        mean, perfect = _gaussian(data, f, eps) if kind == spec.SQUARED else _categorical(data, f)
         if not math.isfinite(total := mass * mean):
             raise ValueError(
                 "The log-likelihood of net on x is not finite in float64. Rescale x, z, "
                 "sample_weight or the network's parameters."
             )
-        dead, duplicate, opposite = _inspect_units(net, rows, hidden, z, kind, scales)
+        dead, duplicate, opposite = _inspect_units(net, data, hidden, scales)
 
     k = _count_parameters(net, kind, scales)
     faults = {

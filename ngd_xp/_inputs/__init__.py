@@ -2,7 +2,15 @@
 
 from ._affine import Affine, Change
 from ._gaussian import Gaussian
-from ._table import WhiteInputs, average, column_means, emphasised, greatest_size, whiten
+from ._table import (
+    WhiteInputs,
+    average,
+    column_means,
+    column_sizes,
+    emphasised,
+    greatest_size,
+    whiten,
+)
 
 __all__ = [
     "Affine",
@@ -11,6 +19,7 @@ __all__ = [
     "WhiteInputs",
     "average",
     "column_means",
+    "column_sizes",
     "emphasised",
     "greatest_size",
     "whiten",

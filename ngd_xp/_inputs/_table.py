@@ -23,7 +23,7 @@ def emphasised(backend: Backend, x: Array, weights: Array) -> Array:
     return x if weights is None else x * backend.xp.sqrt(weights)
 
 
-def _column_sizes(backend: Backend, x: Array) -> Array:
+def column_sizes(backend: Backend, x: Array) -> Array:
     """Root mean squares, (B, 1, n), with no overflow."""
     xp = backend.xp
     peak = backend.gather(xp.max(xp.abs(x), axis=1, keepdims=True))
@@ -33,7 +33,7 @@ def _column_sizes(backend: Backend, x: Array) -> Array:
 
 def greatest_size(backend: Backend, x: Array) -> Array:
     """The greatest of the columns' sizes, (B, 1, 1)."""
-    return backend.xp.max(_column_sizes(backend, x), axis=2, keepdims=True)
+    return backend.xp.max(column_sizes(backend, x), axis=2, keepdims=True)
 
 
 def column_means(backend: Backend, x: Array, wanted: bool, weights: Array = None) -> Array:
@@ -71,7 +71,7 @@ def whiten(backend: Backend, x: Array, centre: bool, weights: Array = None) -> W
     x = backend.cast(x)
     mean = column_means(backend, x, centre, weights)
     x = x - mean
-    sizes = _column_sizes(backend, emphasised(backend, x, weights))
+    sizes = column_sizes(backend, emphasised(backend, x, weights))
     floor = margin * float(xp.finfo(dtype).eps) * (xp.abs(mean) + sizes)
     varies = backend.cast(sizes > floor)
     shrink = varies / (sizes + (1 - varies))
