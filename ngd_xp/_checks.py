@@ -99,8 +99,9 @@ def _not_finite(name: str, value: Any, array: Array) -> str:
     if isinstance(array, np.ndarray) and array.ndim and (missing := np.isnan(array)).any():
         first = tuple(map(int, np.unravel_index(missing.argmax(), array.shape)))
         where = f", with missing values: {missing.sum():,} in all, the first at index {first}"
-        if (columns := getattr(value, "column_names", getattr(value, "columns", None))) is not None:
-            where += f" in column {columns[first[-1]]!r}"
+        labels = "column_names" if hasattr(type(value), "column_names") else "columns"  # Arrow's
+        if hasattr(type(value), labels):
+            where += f" in column {getattr(value, labels)[first[-1]]!r}"
     return (
         f"{name} contains NaN or infinity (as {array.dtype}){where}. Remove or replace those "
         "entries."
