@@ -56,7 +56,8 @@ class _Semidefinite(Operator):
     def sample(self, k: int, rng: Any = None) -> Array:
         """`k` draws from the zero-mean Gaussian with this covariance, (..., k, d).
 
-        `rng` is a seed or a `numpy.random.Generator`. Each draw costs about one product.
+        `rng` is a seed or a `numpy.random.Generator`. Each draw costs about one product. The
+        draws of one call may hold 2²⁸ numbers; for more, pass one generator to several calls.
         """
         system, chunks = self._system, self._system.chunks
         shape = (self.layout.count, as_count("k", k), system.normals)

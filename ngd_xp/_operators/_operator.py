@@ -82,7 +82,7 @@ class Operator:
 
     @on_device
     def trace(self) -> Array:
-        """The trace, (...): the core's, plus n − r times the m×m matrix's."""
+        """The trace, (...), without forming the matrix."""
         return export(self._net, self._system.trace())
 
     @on_device
@@ -138,7 +138,10 @@ class Operator:
         return export(self._net, dense)
 
     def to_scipy(self) -> Any:
-        """A `scipy.sparse.linalg.LinearOperator`, for one network of NumPy arrays."""
+        """A `scipy.sparse.linalg.LinearOperator`, for one network of NumPy arrays.
+
+        It takes the shapes that the installed SciPy's operator on `to_dense()` would.
+        """
         from scipy.sparse.linalg import LinearOperator
 
         if self.layout.batch:

@@ -114,8 +114,8 @@ def test_cold_processes_with_one_cache_or_none(tmp_path):
     assert [float(result) for result in results] == pytest.approx([expected] * 4, rel=1e-12)
 
     # An edit to a helper in another file must not be answered from the cache.
-    source = installed / "bodies" / "activations.py"
-    source.write_text(source.read_text().replace("= _tanh(gain * h)", "= h, 1.0"))
+    with (installed / "spec.py").open("a") as source:
+        source.write("def activate(kind, h):\n    return h, 1.0\n")
     assert float(output(python(BOUND, **site, **cache))) == pytest.approx(2, rel=1e-12)
 
 

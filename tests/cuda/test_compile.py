@@ -1,5 +1,6 @@
 """Every CUDA kernel compiles to PTX and a cubin, for the arguments that its launch code passes."""
 
+import functools
 import os
 import re
 from types import SimpleNamespace
@@ -46,16 +47,22 @@ def test_the_list_of_kernels_is_whole(signatures):
     assert kernels == set(signatures) == {getattr(gpu, name) for name in KERNELS}
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
-@pytest.mark.parametrize("name", KERNELS)
-def test_compiles_without_spills(signatures, name, capability):
-    kernel, device = getattr(gpu, name), SimpleNamespace(compute_capability=capability)
+@functools.cache
+def ptx_of(kernel, signature):
+    """For the older architecture. The newer one assembles the same PTX."""
+    device = SimpleNamespace(compute_capability=(8, 0))
     # Compiling a helper asks for the current device, which would need a driver.
     with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=device):
-        ptx, _ = cuda.compile_ptx(kernel.py_func, signatures[kernel], cc=capability, device=False)
+        return cuda.compile_ptx(kernel.py_func, signature, cc=(8, 0), device=False)[0]
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_compiles_without_spills(signatures, name, architecture):
+    ptx = ptx_of(getattr(gpu, name), signatures[getattr(gpu, name)])
     assert ".entry" in ptx
 
-    linker = nvjitlink.create(2, ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v"])
+    linker = nvjitlink.create(2, [f"-arch={architecture}", "-Xptxas=-v"])
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx.encode()), name)
         nvjitlink.complete(linker)

@@ -27,16 +27,17 @@ def test_tables_by_series_and_on_a_plane(arrays, name):
 
 
 def test_a_batch_over_several_slices_and_a_short_grid(arrays, monkeypatch):
+    count = 37 if arrays.name == "cupy" else 9  # a slice has more units than a block has threads
     if arrays.name in ("simulated", "cupy"):
-        monkeypatch.setattr("ngd_xp_kernels.cuda.solver._UNITS_AT_ONCE", 70)
+        monkeypatch.setattr("ngd_xp_kernels.cuda.solver._UNITS_AT_ONCE", 2 * count - 4)
     if arrays.name == "simulated":
         monkeypatch.setattr("ngd_xp_kernels.cuda.solver._MOST_BLOCKS", 1)
-    parts = draw(12, 2, batch=(37,))
-    parts["W"][[3, 36], :, 1] = -6 * parts["W"][[3, 36], :, 0]
-    parts["W"][[3, 36], :, 0] *= 5
-    v = np.random.default_rng(0).normal(size=(37, 28))
+    parts = draw(12, 2, batch=(count,))
+    parts["W"][[3, -1], :, 1] = -6 * parts["W"][[3, -1], :, 0]
+    parts["W"][[3, -1], :, 0] *= 5
+    v = np.random.default_rng(0).normal(size=(count, 28))
     step = arrays.get(ngd.fisher(build(arrays, parts)).solve(arrays.put(v), damping=0.01))
-    for index in range(37):
+    for index in range(count):
         dense = definition.fisher(**member(parts, index)) + 0.01 * np.eye(28)
         assert_close(step[index], np.linalg.solve(dense, v[index]))
 
@@ -106,21 +107,23 @@ def reads(arrays, monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("damping", [0.0, 1e-11, [1e-3] * 9], ids=["none", "tiny", "each"])
 @pytest.mark.parametrize("weights", ["free", "dependent", "square"])
-def test_a_direct_solve_reads_three_times_at_most(arrays, reads, weights, damping):
+def test_a_direct_solve_reads_three_times_at_most(arrays, reads, weights):
     W = np.eye(2 if weights == "square" else 9, 2) + np.zeros((9, 1, 1))
     if weights == "dependent":
         W[0, :, 1] = W[0, :, 0] / 2
     net = build(arrays, {"W": W})
-    v, noise_std, damping = net.parameters, arrays.put([0.5]), arrays.put(damping)
+    v, noise_std = net.parameters, arrays.put([0.5])
     reads.clear()
     G = ngd.fisher(net, noise_std)
     if arrays.name not in ("simulated", "cupy"):
         del reads[1:]  # the portable tables size their own grids
-    G.solve(v, damping)
-    assert len(reads) <= 3
-    assert max(reads, default=0) < 9
+    built = len(reads)
+    for damping in (0.0, 1e-11, [1e-3] * 9):
+        del reads[built:]
+        G.solve(v, arrays.put(damping))
+        assert len(reads) <= 3
+        assert max(reads, default=0) < 9
 
 
 def test_training_reads_nothing_the_size_of_the_batch(arrays, reads):

@@ -20,24 +20,18 @@ CHOSEN = [
     "tests/train/test_train.py::test_a_frozen_part_comes_back_to_the_last_bit",
     "tests/train/test_train.py::test_gradient_descent_follows_its_rule",
 ]
+# The simulator runs the activations as plain Python, so one smooth and one kinked stand for all.
+ACTIVATIONS = "not test_tables_by_series_and_on_a_plane or tanh or relu"
 
 
 def test_on_the_simulator():
+    options = ["-q", "--cuda=simulated", "-p", "no:cacheprovider", "-k", ACTIVATIONS]
     done = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "--cuda=simulated",
-            "-p",
-            "no:cacheprovider",
-            *CHOSEN,
-        ],
+        [sys.executable, "-m", "pytest", *options, *CHOSEN],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"^\d+ passed in", done.stdout, re.MULTILINE)
+    assert re.search(r"^\d+ passed, \d+ deselected in", done.stdout, re.MULTILINE)

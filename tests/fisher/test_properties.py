@@ -31,14 +31,10 @@ def by_products(net):
 
 
 @given(networks())
-def test_symmetric(net):
+def test_symmetric_and_positive_semidefinite(net):
     dense = by_products(net)
     assert_close(dense, dense.T, 1e-13)
-
-
-@given(networks())
-def test_positive_semidefinite(net):
-    values = np.linalg.eigvalsh(by_products(net))
+    values = np.linalg.eigvalsh(dense)
     assert values[0] >= -1e-13 * values[-1]
 
 

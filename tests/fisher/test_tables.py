@@ -1,10 +1,12 @@
 """The matrix against the reference, over the whole range of norms, thresholds and angles."""
 
+import itertools
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.linalg import block_diag
 
 import ngd_xp as ngd
 from tests.problems import CUSTOM, assert_close, build, draw, two_units
@@ -44,16 +46,13 @@ def random_corners(count):
     return list(zip(*norms, angles, *rng.uniform(-10, 10, (2, count)), strict=True))
 
 
-def corner_parts(corner, n):
-    W = two_units(*corner[:3])
-    if n > 2:
-        W = np.linalg.qr(np.random.default_rng(n).normal(size=(n, 2)))[0] @ W
-    return {
-        "W": W,
-        "a": np.array([1.2, -0.7]),
-        "b": np.array(corner[3:], float),
-        "c": np.array(0.0),
-    }
+def corner_case(corner, n, activation):
+    """Parts and their matrix. On three inputs the plane is turned, which takes no new integrals."""
+    W = np.pad(two_units(*corner[:3]), ((0, n - 2), (0, 0)))
+    parts = {"a": np.array([1.2, -0.7]), "b": np.array(corner[3:], float), "c": np.array(0.0)}
+    Q = np.linalg.qr(np.random.default_rng(n).normal(size=(n, n)))[0] if n > 2 else np.eye(n)
+    T = block_diag(Q, Q, np.eye(5))
+    return parts | {"W": Q @ W}, T @ definition.fisher(W, **parts, activation=activation) @ T.T
 
 
 def assert_accurate(actual, expected, n):
@@ -66,12 +65,10 @@ def assert_accurate(actual, expected, n):
 
 
 @pytest.mark.parametrize("name", [*ACTIVATIONS, *CUSTOM])
-@pytest.mark.parametrize("n", [2, 3])
-def test_corners(name, n):
+def test_corners(name):
     activation = ngd.Activation(*CUSTOM[name]) if name in CUSTOM else name
-    for corner in CORNERS + random_corners(12):
-        parts = corner_parts(corner, n)
-        expected = definition.fisher(**parts, activation=CUSTOM.get(name, name))
+    for corner, n in itertools.product(CORNERS + random_corners(12), [2, 3]):
+        parts, expected = corner_case(corner, n, CUSTOM.get(name, name))
         G = ngd.fisher(ngd.Perceptron(**parts, activation=activation))
         assert_accurate(G.to_dense(), expected, n)
         assert_accurate(G @ np.eye(len(expected)), expected, n)
@@ -79,11 +76,11 @@ def test_corners(name, n):
 
 @pytest.mark.parametrize("name", [*ACTIVATIONS, *POLYNOMIALS])
 def test_corners_as_one_batch(arrays, name):
-    cases = [corner_parts(corner, 3) for corner in CORNERS]
+    cases, expected = zip(*(corner_case(corner, 3, name) for corner in CORNERS), strict=True)
     stacked = {part: np.stack([case[part] for case in cases]) for part in "Wabc"}
     dense = arrays.get(ngd.fisher(build(arrays, stacked, activation=name)).to_dense())
-    for actual, case in zip(dense, cases, strict=True):
-        assert_accurate(actual, definition.fisher(**case, activation=name), 3)
+    for pair in zip(dense, expected, strict=True):
+        assert_accurate(*pair, 3)
 
 
 @pytest.mark.parametrize("case", STORED, ids=lambda case: f"{case['activation']}, {case['name']}")

@@ -76,12 +76,13 @@ def _inner_moments(activation, beta, offsets):
     """Return E[φ⁽ᵠ⁾(β z₂ + offset) z₂ˡ], indexed [q, l, offset], for l up to 2."""
     if beta == 0:
         return _evaluate(activation, offsets)[:, None] * np.array([1.0, 0.0, 1.0])[:, None]
-    offsets = offsets[:, None]
-    crossings = np.clip(_crossings(_levels(activation), beta, offsets), _INNER[0], _INNER[-1])
+    crossings = _crossings(_levels(activation), beta, offsets[:, None]).clip(_INNER[0], _INNER[-1])
     edges = np.sort(np.hstack([crossings, np.tile(_INNER, (len(offsets), 1))]))
-    z, weights = (array.reshape(len(offsets), -1) for array in _rule(edges))
-    terms = weights * _evaluate(activation, beta * z + offsets)
-    return np.stack([terms.sum(-1), (terms * z).sum(-1), (terms * z * z).sum(-1)], axis=1)
+    rows, left = np.nonzero(np.diff(edges))  # the panels that clipping has left some width
+    z, weights = (array[:, 0] for array in _rule(edges[rows[:, None], left[:, None] + [0, 1]]))
+    terms = weights * _evaluate(activation, beta * z + offsets[rows, None])
+    panels = np.stack([np.vecdot(terms, power) for power in (np.ones_like(z), z, z * z)], axis=1)
+    return np.add.reduceat(panels, np.searchsorted(rows, range(len(offsets))), axis=-1)
 
 
 def unit_moments(activation, s, b):
