@@ -169,6 +169,13 @@ def degree_of(activation: AnyActivation) -> int | None:
     return BUILTINS[activation].degree if isinstance(activation, str) else None
 
 
+def kinks_of(activation: AnyActivation) -> tuple[float, ...]:
+    """Where it may not be smooth. A user's need not list zero."""
+    if isinstance(activation, str):
+        return BUILTINS[activation].kinks
+    return tuple(sorted({0.0, *activation.kinks}))
+
+
 def has_slope(activation: AnyActivation) -> bool:
     return not isinstance(activation, str) or BUILTINS[activation].derivative is not None
 

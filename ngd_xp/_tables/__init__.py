@@ -2,7 +2,7 @@
 
 from ._cross import Units, cross_moments
 from ._pairs import LARGEST, TRAINED_RANGE, Tables, coefficient_tables, require_range
-from ._products import products
+from ._products import couplings, products
 
 __all__ = [
     "LARGEST",
@@ -10,6 +10,7 @@ __all__ = [
     "Tables",
     "Units",
     "coefficient_tables",
+    "couplings",
     "cross_moments",
     "products",
     "require_range",

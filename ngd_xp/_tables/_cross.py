@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._activations import BUILTINS, AnyActivation, degree_of
+from .._activations import BUILTINS, AnyActivation, degree_of, kinks_of
 from .._backend import NUMPY, Array, Backend, slabs, spec
 from ._planes import on_marked, plane_moments
 from ._quadrature import Function, Quadrature
@@ -38,7 +38,7 @@ def even_nodes(activation: AnyActivation, norm: float, terms: int = _USUAL_TERMS
     The trapezoid rule is exact to rounding once it samples past the frequencies of the Hermite
     function and of the activation, whose scale is the width of its first panel.
     """
-    if not isinstance(activation, str) or BUILTINS[activation].kinks:
+    if not isinstance(activation, str) or kinks_of(activation):
         return None
     edges = BUILTINS[activation].edges
     frequency = math.sqrt(terms) + 12 + 56 * norm / edges[edges > 0].min(initial=math.inf)
@@ -145,7 +145,7 @@ def cross_moments(
     rho = first.U @ second.U.mT
     one, other = (_distinct(backend, units) for units in (first, second))
     # On panels, the longest series costs each unit about what a plane costs a pair.
-    on_panels = sum(math.prod(x.s.shape) for x in (one, other) if not even_nodes(x.activation, 0))
+    on_panels = sum(math.prod(x.s.shape) for x in (one, other) if kinks_of(x.activation))
     stages = {_USUAL_TERMS: on_panels, spec.MAX_TERMS: 0}
     if degree_of(first.activation) or degree_of(second.activation):
         stages = {_POLYNOMIAL_TERMS: 0} | stages

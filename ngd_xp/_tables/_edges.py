@@ -9,7 +9,7 @@ from numpy.polynomial import chebyshev
 from numpy.typing import NDArray
 
 from .. import _activations
-from .._activations import Activation
+from .._activations import Activation, kinks_of
 from .._backend import Backend
 
 Floats = NDArray[np.float64]
@@ -24,10 +24,6 @@ _MISMATCH = 1e-10
 # No edge is a round number, where a kink that was not listed could pass for a panel's end.
 _FIRST_EDGE, _SPLIT = 0.9173, 0.4871
 _NARROWEST, _MOST_PANELS = 1e-8, 4096
-
-
-def kinks_of(activation: Activation) -> Floats:
-    return np.union1d(activation.kinks, [0.0])
 
 
 def edges_of(activation: Activation, backend: Backend, reach: float) -> Floats:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .. import _activations
-from .._activations import BUILTINS, AnyActivation
+from .._activations import BUILTINS, AnyActivation, kinks_of
 from .._backend import Array, Backend, slabs, spec
-from ._edges import edges_of, kinks_of
+from ._edges import edges_of
 
 Function = Callable[[AnyActivation, Backend, Array], Array]  # of h, such as φ or φ′
 

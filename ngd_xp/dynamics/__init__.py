@@ -1,6 +1,7 @@
 """Tools for a student network that learns from a teacher, with x ~ N(0, I)."""
 
 from .._models import Angles, Reparametrized
+from ._curve import learning_curve
 from ._distance import parameter_error
 from ._examples import draw, stream
 from ._flow import flow
@@ -17,6 +18,7 @@ __all__ = [
     "draw",
     "flow",
     "from_overlaps",
+    "learning_curve",
     "mean_field",
     "overlaps",
     "parameter_error",

@@ -13,7 +13,7 @@ from ._integrate import FlowResult, integrate
 P = TypeVar("P", bound=Point)
 
 
-def _damping(point: Point, natural: Any, damping: Any) -> Array:
+def checked_damping(point: Point, natural: Any, damping: Any) -> Array:
     """λ, (B,), or None for the ordinary gradient."""
     if natural not in (True, False):
         raise TypeError(f"natural must be True or False, got {natural!r}.")
@@ -38,7 +38,7 @@ def field_at(
     point: P, gradient: Callable[[P], Array], natural: Any, damping: Any, noise_std: Any = 1.0
 ) -> Array:
     """∇L or (G + λI)⁻¹∇L, (B, d), at a float64 point. `natural` and `damping` are checked here."""
-    damping = _damping(point, natural, damping)
+    damping = checked_damping(point, natural, damping)
     field, status = _field(point, gradient(point), damping, noise_std)
     status.report(point.layout)
     return field
@@ -53,7 +53,7 @@ def flow_from(
     *course: Any,
 ) -> FlowResult:
     """Follow −`field_at` from one float64 point. `course` is `integrate`'s times and limits."""
-    damping, layout, doubt = _damping(start, natural, damping), start.layout, SOUND
+    damping, layout, doubt = checked_damping(start, natural, damping), start.layout, SOUND
     if layout.batch:
         raise ValueError(
             f"flow needs one start, but got a batch of shape {layout.batch}. Call it for each, or "

@@ -13,7 +13,7 @@ from .._checks import as_count, as_floats, as_number, check_size
 from .._errors import ConvergenceError, SingularFisherError
 
 _LEAST_TOL = 1e-13  # SciPy's solvers go no lower than 100 roundings
-_IMPLICIT_SIZE = 500  # past this, a Jacobian by differences costs more than it saves
+IMPLICIT_SIZE = 500  # past this, a Jacobian by differences costs more than it saves
 _ONE_AT_A_TIME = threading.RLock()  # before SciPy 1.17, LSODA keeps its state in global variables
 
 
@@ -43,16 +43,28 @@ class FlowResult:
     stopped: bool
 
 
-def _check_times(times: Any) -> Array:
-    times = np.array(as_floats("times", times, NUMPY, np.float64), dtype=np.float64)
+def check_course(name: str, times: Any, tol: Any, max_steps: Any) -> Array:
+    """The times at which to report, as float64, after checking the solver's limits too."""
+    times = np.array(as_floats(name, times, NUMPY, np.float64), dtype=np.float64)
     if times.ndim != 1 or times.size == 0:
         raise ValueError(
-            f"times must have shape (T,) with T ≥ 1; got {times.shape}. For the end alone, pass "
+            f"{name} must have shape (T,) with T ≥ 1; got {times.shape}. For the end alone, pass "
             "it in a list."
         )
     if times[0] < 0 or (np.diff(times) <= 0).any():
-        raise ValueError("times must increase, and not be negative: the flow starts at t = 0.")
+        raise ValueError(f"{name} must increase, and not be negative: the start is at 0.")
+    as_count("max_steps", max_steps, least=1)
+    if not _LEAST_TOL <= as_number("tol", tol) < 1:
+        raise ValueError(f"tol must be at least {_LEAST_TOL:g} and below 1, got {tol}.")
     return times
+
+
+def solver_lock() -> contextlib.AbstractContextManager[Any]:
+    """Hold this while LSODA runs."""
+    import scipy
+
+    reentrant = np.lib.NumpyVersion(scipy.__version__) >= "1.17.0"
+    return contextlib.nullcontext() if reentrant else _ONE_AT_A_TIME
 
 
 class _Progress:
@@ -79,7 +91,6 @@ def _solve(
     max_steps: int,
     natural: bool,
 ) -> Any:
-    import scipy
     from scipy.integrate import solve_ivp
     from scipy.optimize import approx_fprime
 
@@ -97,9 +108,8 @@ def _solve(
 
     method = {"method": "LSODA", "jac": jacobian}
     progress, size = _Progress(max_steps), min(np.abs(start).max(), 1.0) or 1.0
-    reentrant = np.lib.NumpyVersion(scipy.__version__) >= "1.17.0"
     try:
-        with contextlib.nullcontext() if reentrant else _ONE_AT_A_TIME:
+        with solver_lock():
             solution = solve_ivp(
                 velocity,
                 (0.0, times[-1]),
@@ -108,7 +118,7 @@ def _solve(
                 events=[*events, progress],
                 rtol=tol,
                 atol=max(1e-3 * tol * size, 1e-15),
-                **(method if start.size <= _IMPLICIT_SIZE else {"method": "DOP853"}),
+                **(method if start.size <= IMPLICIT_SIZE else {"method": "DOP853"}),
             )
         if not solution.success:
             raise ConvergenceError(solution.message)
@@ -147,9 +157,7 @@ def integrate(
 
     `natural` says whether damping could cure a stall.
     """
-    times, max_steps = _check_times(times), as_count("max_steps", max_steps, least=1)
-    if not _LEAST_TOL <= as_number("tol", tol) < 1:
-        raise ValueError(f"tol must be at least {_LEAST_TOL:g} and below 1, got {tol}.")
+    times = check_course("times", times, tol, max_steps)
     check_size("The path", (times.size, start.size), "Ask for fewer times.")
     level = -np.inf if stop_loss is None else as_number("stop_loss", stop_loss)
     first = loss(start)

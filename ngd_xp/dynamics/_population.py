@@ -16,9 +16,8 @@ _LEAST_NOISE = 1e-100
 
 def mean_loss(student: Model, teacher: Model) -> Array:
     """½E‖f − f*‖², (B,), for a float64 pair."""
-    backend = student.backend
-    squares = Residual.of(network_of(student), network_of(teacher)).squares()
-    return backend.at_least(backend.xp.sum(squares, axis=-1) / 2, 0.0)
+    square = Residual.of(network_of(student), network_of(teacher)).square()
+    return student.backend.at_least(square / 2, 0.0)
 
 
 def gradient_of(student: Model, teacher: Model, noise_std: Any = 1.0) -> Array:

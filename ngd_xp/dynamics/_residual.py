@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .. import _activations
-from .._backend import Array, Backend, spec
+from .._backend import Array, Backend
 from .._checks import Pending, check_size
 from .._linalg import Span, span_of
 from .._network import Parts, Perceptron
-from .._tables import Units, coefficient_tables, cross_moments, products, require_range
+from .._tables import Units, couplings, products, require_range
 from ._pair import same_activation
 
 _LARGEST_OUTPUT = 1e100
@@ -87,37 +86,32 @@ class Residual:
     def own(self) -> Units:
         return self.groups[0].units.at(units=slice(self.student.layout.m))
 
-    def squares(self) -> Array:
-        """E[(f − f*)²] for each output, (B, p). Rounding can make it negative."""
-        backend, xp, total = self.backend, self.backend.xp, 0.0
+    def _paired(self) -> Iterator[tuple[Array, Array]]:
+        """Each group's weights, and its units' products with its own and twice the earlier ones."""
         for at, (units, weights, shared) in enumerate(self.groups):
             one = units.at(slice(1)) if shared else units
-            paired = products(backend, one, one) @ weights
+            paired = products(self.backend, one, one) @ weights
             for other in self.groups[:at]:
-                paired += 2 * products(backend, units, other.units) @ other.weights
-            total += xp.sum(weights * paired, axis=1)
-        return total
+                paired += 2 * products(self.backend, units, other.units) @ other.weights
+            yield weights, paired
 
-    def _couplings(self) -> Iterator[tuple[Array, ...]]:
-        """Between the student's unit i and each group's unit j, all (B, m, units):
+    def square(self) -> Array:
+        """E‖f − f*‖², (B,). Rounding can make it negative."""
+        return sum(self.backend.xp.sum(x * y, axis=(1, 2)) for x, y in self._paired())
 
-        E[fᵢfⱼ], E[gᵢfⱼ], and the shares of uᵢ and of uⱼ in E[gᵢfⱼx].
-        """
-        backend, own, (units, *_) = self.backend, self.own, self.groups[0]
-        tables = coefficient_tables(own.activation, backend, *units[1:]).pairs
-        ff, gf, gg, along = backend.xp.unstack(tables[:, : spec.T21, : own.s.shape[1], :], axis=1)
-        yield ff, gf, along, gg * units.s[:, None, :]
-        both = (_activations.value, _activations.derivative)
-        for units, *_ in self.groups[1:]:
-            X = cross_moments(backend, own, both, units, both[:1], 1)
-            along = X[..., 3, 0] - (own.U @ units.U.mT) * X[..., 2, 1]
-            yield X[..., 0, 0], X[..., 2, 0], along, X[..., 2, 1]
+    def second_moments(self) -> Array:
+        """E[(f − f*)(f − f*)ᵀ], (B, p, p)."""
+        moments: Array = sum(weights.mT @ paired for weights, paired in self._paired())
+        return (moments + moments.mT) / 2
 
     def gradient(self, precision: Array) -> Parts:
-        """Of ½E[(f − f*)ᵀΛ(f − f*)], for Λ's diagonal (p,). `c` is None unless it is trained."""
+        """Of ½E[(f − f*)ᵀΛ(f − f*)], for Λ's diagonal (p,). Only trained parts are valid."""
         backend, xp, layout = self.backend, self.backend.xp, self.student.layout
-        columns = zip(*self._couplings(), strict=True)
-        ff, gf, along, across = (xp.concat(column, axis=-1) for column in columns)
+        found = (
+            couplings(backend, self.own, group.units, at == 0, "b" in layout.trained)
+            for at, group in enumerate(self.groups)
+        )
+        ff, gf, along, across = (xp.concat(x, axis=-1) for x in zip(*found, strict=True))
         weights = xp.concat([group.weights for group in self.groups], axis=1) * precision
         gains, s = self.student.parts.a @ weights.mT, self.span.norms[..., None]
         U = self.W / (s + backend.cast(s == 0))

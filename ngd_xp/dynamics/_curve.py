@@ -1,0 +1,215 @@
+"""Online learning in the limit of infinite n."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._activations import require_slope
+from .._backend import NUMPY, Array, Backend, on_device
+from .._checks import Pending, as_count, as_positive, check_size
+from .._errors import ConvergenceError, SingularFisherError, warn_ill_conditioned
+from .._models import network_of
+from .._network import Layout, Parts, Perceptron
+from .._status import Code
+from ._diffusion import is_exact, is_rough
+from ._equations import Equations
+from ._field import checked_damping
+from ._integrate import check_course, solver_lock
+from ._overlaps import vectors_with
+from ._pair import Model, Pair
+from ._population import mean_loss
+from ._record import Record
+
+_TOL, _ROUGH_TOL = 1e-9, 1e-7
+_DOUBTFUL_ERROR = 0.1  # of a sampled D
+
+
+def _numbers(name: str, value: Any, backend: Backend, shape: tuple[int, ...], each: str) -> Array:
+    """A number that is not negative, or one for `each` of `shape`, flat and on the host."""
+    pending = Pending(NUMPY if isinstance(value, np.ndarray) else backend)
+    numbers = as_positive(name, value, pending, shape, each, zero=True)
+    pending.settle(numbers >= 0)
+    return pending.backend.read(numbers)
+
+
+def _like(
+    net: Perceptron,
+    parts: Parts,
+    batch: tuple[int, ...],
+    put: Callable[[Array], Array] = np.asarray,
+) -> Perceptron:
+    """The model of `net` with the host's `parts`, whose batch may be another."""
+    layout, given = net.layout, [name for name in "abc" if getattr(net, name) is not None]
+    shapes = {"a": (layout.m, *layout.outputs), "b": (layout.m,), "c": layout.outputs}
+    rest = {name: put(getattr(parts, name).reshape((*batch, *shapes[name]))) for name in given}
+    W = put(parts.W.reshape(*batch, *parts.W.shape[-2:]).mT)
+    return Perceptron(W, **rest, activation=net.activation, frozen=net.frozen)
+
+
+def _reduced(student: Perceptron, teacher: Perceptron) -> tuple[Parts, Parts]:
+    """Both networks' parts on the host, with the same overlaps on k + m inputs."""
+    backend, W, theirs = student.backend, student.parts.W, teacher.parts.W
+    grams = (backend.read(backend.inner(*x)) for x in ((W, W), (W, theirs), (theirs, theirs)))
+    ours, theirs = (
+        Parts(vectors.mT, *map(backend.read, net.parts[1:]))
+        for net, vectors in zip((student, teacher), vectors_with(*grams), strict=True)
+    )
+    return ours, theirs
+
+
+def _warn(runs: list[Equations], ends: dict[int, str], layout: Layout) -> None:
+    for index, cause in list(ends.items())[:1]:
+        warnings.warn(
+            f"{len(ends)} of {layout.count} learning curves stopped early, and their later rows "
+            f"are NaN. The first{layout.locate(index)} {cause}",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    if (error := max((run.error for run in runs), default=0)) > _DOUBTFUL_ERROR:
+        warnings.warn(
+            f"On the way of the curve, the sampled term of the equations was uncertain by "
+            f"{error:.0%}. Raise points=.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    for run in [run for run in runs if run.doubt.worst != Code.SOUND][:1]:
+        warn_ill_conditioned(f"On the way of the curve: {run.doubt.sentence(run.student.layout)}")
+
+
+@on_device
+def learning_curve(
+    student: Perceptron,
+    teacher: Model,
+    alphas: Any,
+    rate: Any,
+    *,
+    natural: bool = False,
+    damping: Any = 0.0,
+    noise_std: Any = 0.0,
+    tol: float | None = None,
+    max_steps: int = 10_000,
+    points: int = 2**16,
+) -> Record:
+    """Online learning at infinite n, with steps of η/n, as a function of α = updates / n.
+
+    With V the weights' part of the `mean_field`, and δ the error at the hidden units::
+
+        dR/dα = −η VᵀW*        dQ/dα = −η (WᵀV + VᵀW) + η² P E[δδᵀ] P
+
+    P is I, or (C + λI)⁻¹ for the natural gradient. Trained a, b and c follow their mean field.
+
+    Parameters
+    ----------
+    student, teacher : Perceptron
+        As for `population_loss`. Only their overlaps matter, so they may be small. Each student of
+        a batch gets its own curve.
+    alphas : array, (S,)
+        The increasing values of α, none negative, at which to record. They do not set the steps.
+    rate : float, array (...) or callable
+        η ≥ 0: a number, one per student, or a function from α to either.
+    natural, damping
+        As for `mean_field`. G is that of unit noise, as in `optim.NaturalGradient`.
+    noise_std : float or array, (p,)
+        σ of the noise on the teacher's output.
+    tol : float, optional
+        The relative error allowed in each step. A smaller distance from a saddle is not resolved.
+        The default is 1e-9, or 1e-7 where E[δδᵀ] is sampled for a student with kinks.
+    max_steps : int
+        The most steps that the solver may take for one curve.
+    points : int
+        How many fixed Sobol points sample E[δδᵀ] where it is not exact. It must be a power of 2.
+
+    Returns
+    -------
+    Record
+        Its `steps` are the `alphas`.
+
+    Warns
+    -----
+    RuntimeWarning
+        If curves diverge, meet a singular matrix or need more steps. Each stops alone, and
+        `diverged` marks it. Also if the sample proves too small.
+
+    Notes
+    -----
+    E[δδᵀ] is exact for an erf or linear student, for two polynomials, and for one unit each.
+    Otherwise its error is about 1e-4 to 1e-2. The curves are computed on the host.
+
+    Examples
+    --------
+    >>> from ngd_xp.dynamics import from_overlaps
+    >>> Q, R, T = [[0.5, 0.1], [0.1, 0.3]], [[0.2, 0.05], [0.1, 0.15]], [[1, 0], [0, 1]]
+    >>> student, teacher = from_overlaps(Q, R, T, activation="erf")
+    >>> learning_curve(student, teacher, [0, 20, 200], 0.8, noise_std=0.1).loss.round(6)
+    array([0.37039 , 0.019826, 0.002228])
+    """
+    pair = Pair.checked(student, teacher)
+    if not isinstance(pair.student, Perceptron):
+        raise TypeError(
+            "student must be a Perceptron, as a fixed number of coordinates has no limit of "
+            "infinite n. Pass student.net to learn all its weights, or use flow."
+        )
+    student, teacher = pair.student, network_of(pair.teacher)
+    backend, layout = student.backend, student.layout
+    require_slope(student.activation)
+    if tol is None:
+        tol = _ROUGH_TOL if is_rough(student, teacher) else _TOL
+    alphas = check_course("alphas", alphas, tol, max_steps)
+    r, shape = layout.m + teacher.layout.m, (len(alphas), *layout.batch)
+    check_size("The record", (*shape, layout.m, r), "Use fewer alphas or students.")
+    if as_count("points", points, least=2) & (points - 1):
+        raise ValueError(f"points must be a power of 2, such as 2**18; got {points}.")
+    check_size("The sample", (points, 1 if is_exact(student, teacher) else r), "Lower points.")
+    damping = checked_damping(student, natural, damping)
+    variances = _numbers("noise_std", noise_std, backend, (layout.p,), "output") ** 2
+    mean_loss(student, teacher)  # weights that start out of range are the arguments' fault
+
+    def rate_of(run: int, alpha: float) -> float:
+        name, value = (f"rate({alpha:g})", rate(alpha)) if callable(rate) else ("rate", rate)
+        return float(_numbers(name, value, backend, layout.batch, "student")[run])
+
+    ours, theirs = _reduced(student, teacher)
+    path = Parts(*(np.full((len(alphas), *x.shape), np.nan) for x in ours))
+    last, loss = Parts(*map(np.array, ours)), np.full(path.b.shape[:2], np.nan)
+    runs, ends = [], {}
+    for at in range(layout.count):
+        nets = (
+            _like(net, Parts(*(x[at % len(x)] for x in parts)), ())
+            for net, parts in ((student, ours), (teacher, theirs))
+        )
+        own = None if damping is None else backend.read(damping)[at : at + 1]
+        run = Equations(
+            next(nets), next(nets), functools.partial(rate_of, at), own, variances, points
+        )
+        runs.append(run)
+        done = 0
+        try:
+            with solver_lock():
+                for net in run.follow(alphas, tol, max_steps):
+                    for rows, latest, part in zip(path, last, net.parts, strict=True):
+                        rows[done, at] = latest[at] = part[0]
+                    loss[done, at], done = mean_loss(net, run.teacher)[0], done + 1
+        except (ConvergenceError, SingularFisherError) as error:
+            ends[at] = f"ended before α = {alphas[done]:g}. {error}"
+    _warn(runs, ends, layout)
+
+    put = functools.partial(backend.put, dtype=pair.dtype)
+
+    def export(x: Array) -> Array:
+        return put(x.reshape(shape + x.shape[2:]))
+
+    return Record(
+        steps=alphas,
+        loss=export(loss),
+        Q=export(path.W @ path.W.mT),
+        R=export(path.W @ theirs.W.mT),
+        a=export(path.a.reshape(path.b.shape + layout.outputs)),
+        b=export(path.b),
+        T=teacher.layout.unflatten(backend, put(theirs.W @ theirs.W.mT)),
+        diverged=put(np.isnan(loss[-1]).reshape(layout.batch)) > 0,
+        student=_like(student, last, layout.batch, put),
+        teacher=_like(teacher, theirs, teacher.layout.batch, put),
+    )

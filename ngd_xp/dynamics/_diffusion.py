@@ -1,0 +1,163 @@
+"""D = E[δδᵀ], the second moment of the error at the hidden units, which makes the norms grow.
+
+With e = f − f* and the noise's covariance Σ, Dᵢⱼ = E[gᵢgⱼ aᵢᵀ(eeᵀ + Σ)aⱼ]. Σ's share is a table,
+but the rest has four units in each term. All of this is for one float64 pair on NumPy.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from .. import _activations
+from .._activations import degree_of
+from .._backend import NUMPY, Array, slabs, spec
+from .._network import Perceptron
+from .._tables import Units, coefficient_tables, cross_moments
+from ._residual import Residual
+
+_POINTS_AT_ONCE = 2**12
+
+
+def _units(net: Perceptron) -> Units:
+    s = np.linalg.norm(net.parts.W, axis=-1)
+    return Units(net.activation, s, net.parts.b, net.parts.W / np.where(s > 0, s, 1)[..., None])
+
+
+def _as_losses(
+    student: Perceptron, teacher: Perceptron, variances: Array, laws: tuple[Array, Array, Array]
+) -> Array:
+    """D, where for each pair i ≤ j the weight gᵢgⱼ turns x into a mixture of Gaussians.
+
+    The laws are their masses (pairs, L), their means (pairs, L, r) and one root (pairs, r, r).
+    Under each, the error's second moments are those of two other networks on white inputs.
+    """
+    (masses, means, roots), m = laws, student.layout.m
+
+    def moved(net: Perceptron) -> Perceptron:
+        (W,), a, b, c = net.parts
+        a, c = (np.repeat(x, masses.size, axis=0) for x in (a, c))
+        b = b + means.reshape(masses.size, -1) @ W.T
+        W = np.repeat(W @ roots, masses.shape[1], axis=0)
+        return Perceptron(W.mT, a, b, c, activation=net.activation)
+
+    moments = Residual.of(moved(student), moved(teacher)).second_moments() + np.diag(variances)
+    D, (i, j), (a,) = np.empty((m, m)), np.triu_indices(m), student.parts.a
+    moments = moments.reshape(*masses.shape, *moments.shape[1:])
+    D[i, j] = D[j, i] = np.einsum("tl,tp,tlpq,tq->t", masses, a[i], moments, a[j])
+    return D
+
+
+def _pairs(student: Perceptron) -> tuple[Array, Array]:
+    """The weights (pairs, 2, r) and the thresholds (pairs, 2, 1) of each pair i ≤ j."""
+    index = np.transpose(np.triu_indices(student.layout.m))
+    return student.parts.W[0, index], student.parts.b[0, index, None]
+
+
+def _tilted(student: Perceptron) -> tuple[Array, Array, Array]:
+    """For erf, gᵢgⱼ times the density is one Gaussian, of precision I + wᵢwᵢᵀ + wⱼwⱼᵀ."""
+    W, b = _pairs(student)
+    left, sizes, axes = np.linalg.svd(W, full_matrices=False)
+    shrink, b = 1 / np.sqrt(1 + sizes**2), (left.mT @ b)[..., 0]
+    mass = 2 / math.pi * np.prod(shrink * np.exp(-((shrink * b) ** 2) / 2), axis=1, keepdims=True)
+    root = np.eye(W.shape[-1]) + axes.mT @ ((shrink - 1)[..., None] * axes)
+    return mass, -(sizes * shrink**2 * b)[:, None, :] @ axes, root
+
+
+def _on_gauss_nodes(student: Perceptron, count: int) -> tuple[Array, Array, Array]:
+    """For polynomials, a Gauss-Hermite rule on the pair's plane is exact. Off it, x stays white."""
+    (W, b), (z, weights) = _pairs(student), np.polynomial.hermite_e.hermegauss(count)
+    plane = np.linalg.qr(W.mT).Q
+    means = np.stack(np.meshgrid(z, z), axis=-1).reshape(-1, 2) @ plane.mT
+    slopes = _activations.derivative(student.activation, NUMPY, W @ means.mT + b)
+    masses = np.outer(weights, weights).ravel() / (2 * math.pi) * slopes.prod(axis=1)
+    return masses, means, np.eye(W.shape[-1]) - plane @ plane.mT
+
+
+def _single_units(student: Perceptron, teacher: Perceptron) -> Array:
+    """With one unit each, aᵀe = own(h) − gain·ψ(h*), so each term of its square has two factors."""
+    a = student.parts.a[0, 0]
+    gain, offset = a @ teacher.parts.a[0, 0], a @ (student.parts.c - teacher.parts.c)[0]
+
+    def ours(power: int, *at: Any) -> Array:
+        own = (a @ a) * _activations.value(*at) + offset
+        return _activations.derivative(*at) ** 2 * own ** (2 - power)
+
+    def theirs(power: int, *at: Any) -> Array:
+        return math.comb(2, power) * (-gain * _activations.value(*at)) ** power
+
+    alphas, betas = ([functools.partial(f, power) for power in range(3)] for f in (ours, theirs))
+    return np.linalg.trace(cross_moments(NUMPY, _units(student), alphas, _units(teacher), betas)[0])
+
+
+@functools.lru_cache(maxsize=2)
+def _sobol(r: int, points: int) -> tuple[Array, Array]:
+    """Fixed points and their weights. They lie wider than N(0, I), which tames the tails."""
+    from scipy.special import ndtri
+    from scipy.stats.qmc import Sobol
+
+    z, stretch = ndtri(Sobol(r, seed=0).random(points) + 2.0**-31), 1 + 1 / (r + 4)
+    weights = np.exp((1 - stretch**2) * np.vecdot(z, z) / 2)
+    return stretch * z, weights / weights.sum()
+
+
+def _sampled(student: Perceptron, teacher: Perceptron, points: int) -> tuple[Array, float]:
+    """The mean over Sobol points, and how far that over half of them lies from it, as a share."""
+    x, weights = _sobol(student.layout.n, points)
+    (W,), (a,), (b,), (c,) = student.parts
+    (their_W,), (their_a,), (their_b,), (their_c,) = teacher.parts
+    # Across a kink, a secant takes the slope's place. Otherwise D would jump at every point.
+    reach, sums = _units(student).s.T / math.sqrt(points), []
+    for some in slabs(points, min(points // 2, _POINTS_AT_ONCE)):
+        h = W @ x[some].T + b[:, None]
+        near = np.zeros(h.shape, bool)
+        for kink in _activations.kinks_of(student.activation):
+            near |= np.abs(h - kink) < reach
+        middle, step = h[near], reach[near.nonzero()[0], 0]
+        f, g = _activations.both(student.activation, NUMPY, h, True)
+        if middle.size:
+            ends = _activations.value(student.activation, NUMPY, middle + [[-1], [1]] * step)
+            g[near] = (ends[1] - ends[0]) / (2 * step)
+        theirs, _ = _activations.both(
+            teacher.activation, NUMPY, their_W @ x[some].T + their_b[:, None], False
+        )
+        delta = g * (a @ (a.T @ f - their_a.T @ theirs + (c - their_c)[:, None]))
+        sums.append((delta * weights[some]) @ delta.T)
+    D, half = sum(sums), sum(sums[: len(sums) // 2]) / weights[: points // 2].sum()
+    return D, float(np.abs(half - D).max())
+
+
+def is_exact(student: Perceptron, teacher: Perceptron) -> bool:
+    polynomials = degree_of(student.activation) and degree_of(teacher.activation)
+    single = student.layout.m == teacher.layout.m == 1
+    return bool(student.activation in ("erf", "linear") or polynomials or single)
+
+
+def is_rough(student: Perceptron, teacher: Perceptron) -> bool:
+    """Whether D bends a little each time that a unit's kink passes a sample point."""
+    return bool(_activations.kinks_of(student.activation)) and not is_exact(student, teacher)
+
+
+def diffusion(
+    student: Perceptron, teacher: Perceptron, variances: Array, points: int
+) -> tuple[Array, float]:
+    """D, (m, m), and an estimate of its error relative to its largest entry. It needs r ≥ 2."""
+    ours, theirs = degree_of(student.activation), degree_of(teacher.activation)
+    if student.activation == "erf":
+        return _as_losses(student, teacher, variances, _tilted(student)), 0.0
+    (a,), gap = student.parts.a, 0.0
+    if ours == 1:
+        moments = Residual.of(student, teacher).second_moments()[0] + np.diag(variances)
+        return a @ moments @ a.T, 0.0
+    if ours and theirs:
+        laws = _on_gauss_nodes(student, ours + max(ours, theirs))
+        return _as_losses(student, teacher, variances, laws), 0.0
+    if is_exact(student, teacher):
+        D = _single_units(student, teacher)
+    else:
+        D, gap = _sampled(student, teacher, points)
+    if variances.any():
+        tables = coefficient_tables(student.activation, NUMPY, *_units(student)[1:])
+        D = D + (a * variances) @ a.T * tables.pairs[0, spec.T11]
+    return D, gap and gap / D.max()

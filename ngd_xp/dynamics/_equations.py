@@ -1,0 +1,124 @@
+"""The equations that the overlaps of one online learner follow at infinite n, and their solution.
+
+The student is held as A, its k coordinates in the teacher's span, and S = Q − AᵀA. Unlike Q, S
+keeps its digits as the student nears the teacher.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._backend import NUMPY, Array
+from .._errors import ConvergenceError
+from .._models import metric_of, within_range
+from .._network import Parts, Perceptron
+from .._status import SOUND, Code, Status
+from ._diffusion import diffusion, is_rough
+from ._integrate import IMPLICIT_SIZE
+from ._residual import Residual
+
+_UNRESOLVED = 1e-14  # the field's rounding hides an entry of the state below this
+_HUGE = 1e50
+
+
+@dataclass
+class Equations:
+    """For one float64 pair on k + m inputs, with the teacher in the first k."""
+
+    student: Perceptron
+    teacher: Perceptron
+    rate: Callable[[float], float]
+    damping: Array  # (1,), or None for the ordinary gradient
+    variances: Array  # of the noise, (p,)
+    points: int
+    error: float = 0.0  # the greatest estimate so far, for a sampled D
+    doubt: Status = SOUND  # of the first badly conditioned Fisher matrix
+
+    def _pack(self, parts: Parts, S: Array) -> Array:
+        """The state, or its rate of change: S's upper triangle, A, a, b and c."""
+        inside = parts.W[..., : self.teacher.layout.m]
+        return np.concat([S[np.triu_indices(len(S))], inside, *parts[1:]], axis=None)
+
+    def _network(self, state: Array) -> Perceptron:
+        if (np.abs(state) < _HUGE).all():
+            m, p, k = self.student.layout.m, self.student.layout.p, self.teacher.layout.m
+            upper, A, a, b, c = np.split(state, np.cumsum([m * (m + 1) // 2, m * k, m * p, m]))
+            S = np.zeros((m, m))
+            S[np.triu_indices(m)] = upper
+            values, vectors = np.linalg.eigh(S, "U")
+            # The symmetric root moves continuously, so fixed points give D no jumps.
+            W = np.hstack([A.reshape(m, k), vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T])
+            parts = Parts(W[None], a.reshape(1, m, p), b[None], c[None])
+            if within_range(net := self.student.with_parts(parts, np.float64)).all():
+                return net
+        raise ConvergenceError("Its weights diverged. Lower the rate.")
+
+    def _natural(self, net: Perceptron, gradient: Parts) -> tuple[Parts, Array]:
+        """(G + λI)⁻¹∇L, and P = (C + λI)⁻¹, which is that inverse on an input that no unit uses."""
+        m, wider = net.layout.m, ((0, 0), (0, 0), (0, 1))
+        net = net.with_parts(net.parts._replace(W=np.pad(net.parts.W, wider)), np.float64)
+        rows = Parts(*(np.concat([x, np.zeros((m, *x.shape[1:]))]) for x in gradient))
+        rows = rows._replace(W=np.pad(rows.W, wider))
+        rows.W[1:, :, -1] = np.eye(m)
+        solve, status = metric_of(net).inverse(self.damping, m + 1)
+        if status.failed:
+            status.report(net.layout)
+        if self.doubt.worst == Code.SOUND:
+            self.doubt = status
+        rows = rows._replace(
+            **net.layout.split(NUMPY, solve(net.layout.join(NUMPY, rows)[None])[0])
+        )
+        return Parts(rows.W[:1, :, :-1], *(x[:1] for x in rows[1:])), rows.W[1:, :, -1]
+
+    def _velocity(self, alpha: float, state: Array) -> Array:
+        net, rate, k = self._network(state), self.rate(alpha), self.teacher.layout.m
+        trained, P = net.layout.trained, np.eye(net.layout.m)
+        gradient = Residual.of(net, self.teacher).gradient(np.ones(net.layout.p))
+        parts = zip(Parts._fields, gradient, net.parts, strict=True)
+        V = Parts(*(x if name in trained else 0 * own for name, x, own in parts))
+        if self.damping is not None:
+            V, P = self._natural(net, V)
+        drift = V.W[0, :, k:] @ net.parts.W[0, :, k:].T
+        change = drift + drift.T
+        if "W" in trained:
+            D, error = diffusion(net, self.teacher, self.variances, self.points)
+            change -= rate * P @ D @ P
+            self.error = max(self.error, error)
+        return -rate * self._pack(V, change)
+
+    def _jacobian(self, alpha: float, state: Array) -> Array:
+        """By differences, from a little inside the cone of S, at whose rim the field has a kink."""
+        from scipy.optimize import approx_fprime
+
+        m, step = self.student.layout.m, 1e-7 * max(np.abs(state).max(), 1e-3)
+        inward = self._pack(Parts(*(0 * x for x in self.student.parts)), 2 * step * np.eye(m))
+        return approx_fprime(state + inward, lambda moved: self._velocity(alpha, moved), step)
+
+    def follow(self, alphas: Array, tol: float, max_steps: int) -> Iterator[Perceptron]:
+        """The student at each α. If the curve ends early, the error says why."""
+        from scipy.integrate import DOP853, LSODA
+
+        done, outside = int(alphas[0] == 0), self.student.parts.W[0, :, self.teacher.layout.m :]
+        yield from [self.student] * done
+        start = self._pack(self.student.parts, outside @ outside.T)
+        course = (self._velocity, 0.0, start, alphas[-1])
+        rtol = np.full(start.size, tol)
+        if is_rough(self.student, self.teacher):  # D's roughness goes straight into S
+            rtol[: len(outside) * (len(outside) + 1) // 2] = max(tol, 1 / self.points)
+        limits = {"rtol": rtol, "atol": np.maximum(1e-5 * rtol, _UNRESOLVED)}
+        small = start.size <= IMPLICIT_SIZE
+        solver = (
+            LSODA(*course, jac=self._jacobian, **limits) if small else DOP853(*course, **limits)
+        )
+        for _ in range(max_steps):
+            if done == len(alphas):
+                return
+            if solver.step() is not None or solver.t == solver.t_old:
+                raise ConvergenceError("Its speed grows without bound. Lower the rate.")
+            for alpha in alphas[done : np.searchsorted(alphas, solver.t, "right")]:
+                yield self._network(solver.dense_output()(alpha))
+                done += 1
+        if done < len(alphas):
+            advice = "" if self.damping is None else " Near a singularity, raise damping= instead."
+            raise ConvergenceError(f"It needs more than max_steps={max_steps} steps.{advice}")
