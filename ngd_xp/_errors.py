@@ -64,6 +64,11 @@ def warning_once() -> Iterator[None]:
         _given.reset(token)
 
 
+def has_warned() -> bool:
+    """Whether the loop under way has given its one warning."""
+    return bool(_given.get())
+
+
 def warn_ill_conditioned(message: str) -> None:
     """Warn, and point at the first caller outside this package."""
     if (given := _given.get()) is not None:

@@ -75,6 +75,10 @@ SMALLEST_PIVOT = 1e-14
 VANISHED = 1e-290
 
 
+# The compiled natural gradient of one unit reads d₁ and d₂ from polynomials of so many TERMS, on
+# PANELS in each octave of 1 + STRETCH·‖w‖. They reach a norm of 2.6e5.
+STRETCH, OCTAVES, PANELS, TERMS = 8.0, 21, 16, 10
+
 # The activations' kinds. The polynomials come last, and Hermite's of degree k is HERMITE + k.
 TANH, BIPOLAR, LOGISTIC, ERF, RELU, SOFTPLUS, GELU, SIGN, QUADRATIC, HERMITE = range(10)
 MAX_DEGREE = 6

@@ -8,9 +8,11 @@ import array_api_compat as compat
 import numpy as np
 
 from ngd_xp_kernels import spec
+from ngd_xp_kernels.online import jobs
 
 from ._cupy import cupy_backend
 from ._dask import NUMPY, sharded, shards
+from ._loops import foreign_kind, loop_backend, plain, run_loop
 from ._portable import Array, Backend, slabs
 
 __all__ = [
@@ -18,7 +20,12 @@ __all__ = [
     "Array",
     "Backend",
     "backend_of",
+    "foreign_kind",
+    "jobs",
+    "loop_backend",
     "on_device",
+    "plain",
+    "run_loop",
     "sharded",
     "shards",
     "slabs",

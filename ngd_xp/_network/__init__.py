@@ -1,6 +1,6 @@
 """The network: the order of its parameters, its output and its gradient."""
 
-from ._data import Data, Evaluation, rows_shape
+from ._data import Data, Evaluation, forward, rows_shape
 from ._layout import Layout, Parts
 from ._losses import check_loss, resting_curvature
 from ._perceptron import Perceptron, check_network
@@ -15,6 +15,7 @@ __all__ = [
     "Tangent",
     "check_loss",
     "check_network",
+    "forward",
     "resting_curvature",
     "rows_shape",
 ]

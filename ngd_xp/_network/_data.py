@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,10 +12,12 @@ from numpy.typing import NDArray
 
 from .. import _activations
 from .._activations import AnyActivation
-from .._backend import Array, Backend, sharded, shards, spec
+from .._backend import NUMPY, Array, Backend, sharded, shards, spec
 from .._checks import as_floats
 from . import _losses
 from ._layout import Layout, Parts
+
+_BY_ROW = ("x", "z", "fixed", "weights")
 
 
 def stack_inputs(x: Array, layout: Layout, backend: Backend) -> tuple[Array, tuple[int, ...]]:
@@ -167,21 +170,52 @@ class Data:
             weights = weights * (self.rows / total[:, None, None])
         return dataclasses.replace(self, weights=backend.cast(weights, self.x.dtype), weighed=mass)
 
+    @property
+    def by_row(self) -> list[Array]:
+        """Those of its arrays that have an axis for the rows."""
+        return [x for name in _BY_ROW if (x := getattr(self, name)) is not None]
+
+    def with_rows(self, arrays: Iterable[Array]) -> "Data":
+        """With these in place of `by_row`."""
+        names = [name for name in _BY_ROW if getattr(self, name) is not None]
+        return dataclasses.replace(self, **dict(zip(names, arrays, strict=True)))
+
     def take(self, rows: NDArray[np.intp]) -> "Data":
-        """The rows (1 or B, k) of examples that are in memory, and not whitened."""
-        xp, tables = self.backend.xp, self.x.shape[0]
-        rows = rows + self.rows * np.arange(tables)[:, None]
-        indices = self.backend.put(rows.ravel(), xp.int64)
+        """The rows (1 or B, k) of examples that are in memory."""
+        backend, xp = self.backend, self.backend.xp
 
         def of(part: Array) -> Array:
-            if part is None:
-                return None
-            chosen = xp.take(
-                xp.reshape(part, (tables * self.rows, part.shape[-1])), indices, axis=0
-            )
-            return xp.reshape(chosen, (*rows.shape, part.shape[-1]))
+            places = rows + self.rows * np.arange(part.shape[0])[:, None]
+            if backend is NUMPY:  # its `take` would first copy a table that is not in C order
+                return part[np.arange(part.shape[0])[:, None], rows]
+            whole = xp.reshape(part, (part.shape[0] * self.rows, part.shape[-1]))
+            chosen = xp.take(whole, backend.put(places.ravel(), xp.int64), axis=0)
+            return xp.reshape(chosen, (*places.shape, part.shape[-1]))
 
-        return Data(self.backend, of(self.x), of(self.z), self.loss, weights=of(self.weights))
+        return self.with_rows(map(of, self.by_row))
+
+    def without_idle_rows(self) -> "Data":
+        """The same loss, in which the numbers in rows of weight zero play no part at all.
+
+        Where such a row cannot be left out, as another table uses its place or it is lazy, the mean
+        of its table takes its place.
+        """
+        backend, xp, weights = self.backend, self.backend.xp, self.weights
+        if weights is None or backend.all_true([weights > 0])[0]:
+            return self
+        data = self
+        if not sharded(self.x, self.z):
+            data = self.take(backend.read(xp.any(weights > 0, axis=(0, 2))).nonzero()[0][None, :])
+            weights = data.weights * (1 if self.weighed is None else data.rows / self.rows)
+        shares = weights / backend.at_least(xp.sum(weights, axis=1, keepdims=True), 1e-30)
+
+        def filled(part: Array) -> Array:
+            mean = backend.gather(xp.sum(part * shares, axis=1, keepdims=True))
+            return part * backend.cast(weights > 0, part.dtype) + xp.where(
+                weights > 0, 0 * mean, mean
+            )
+
+        return dataclasses.replace(data, x=filled(data.x), z=filled(data.z), weights=weights)
 
     def _on_x(self, parts: Parts) -> Parts:
         W = parts.W if self.mixer is None else self.backend.cast(parts.W) @ self.mixer.mT

@@ -87,6 +87,10 @@ class Layout:
         """Give (B, ...) the caller's batch axes back."""
         return backend.xp.reshape(x, (*self.batch, *x.shape[1:]))
 
+    def each(self, backend: Backend, x: Array) -> Array:
+        """(B,) with the caller's batch axes, or as a scalar if there are none."""
+        return self.unflatten(backend, x) if self.batch else x[0]
+
     def locate(self, index: int) -> str:
         """Words that name network `index` of the flattened batch; empty without a batch."""
         place: list[int] = []

@@ -1,5 +1,7 @@
 """A network linearised on a table: the data's own Fisher, or Gauss-Newton, matrix."""
 
+import functools
+
 import numpy as np
 
 from .._activations import AnyActivation
@@ -53,6 +55,7 @@ class Tangent:
         least = max(_LEAST_SLAB, layout.d) if layout.count < _LEAST_SLAB else 1
         return slabs(self._x.shape[1], max(1, max(step, least) // layout.p))
 
+    @functools.cached_property
     def dense(self) -> Array:
         """H in float64, (B, d, d), in O(Npd²)."""
         total = self.backend.zeros((self.layout.count, self.layout.d, self.layout.d))

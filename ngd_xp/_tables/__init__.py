@@ -1,7 +1,7 @@
 """Gaussian integrals over pairs of units: the Fisher matrix's tables, and two activations'."""
 
 from ._cross import Units, cross_moments
-from ._pairs import LARGEST, TRAINED_RANGE, Tables, coefficient_tables, require_range
+from ._pairs import LARGEST, TRAINED_RANGE, Tables, coefficient_tables, kernel_edges, require_range
 from ._products import couplings, products
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "coefficient_tables",
     "couplings",
     "cross_moments",
+    "kernel_edges",
     "products",
     "require_range",
 ]

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .._activations import BUILTINS, AnyActivation, require_slope
-from .._backend import Array, Backend, spec
+from .._backend import NUMPY, Array, Backend, spec
 from .._checks import Pending
+from ._edges import Floats, edges_of
 from ._portable import portable_tables
 
 # Rounding in h = sz + b grows with both, and is about 1e-10 in h here.
@@ -48,3 +51,21 @@ def coefficient_tables(
         if compiled is not None:
             return Tables(*compiled)
     return Tables(*portable_tables(activation, backend, s, b, directions, rho))
+
+
+def kernel_edges(activation: AnyActivation, W: Array, b: Array) -> tuple[Floats, float] | None:
+    """Panel edges for a compiled rule, and the ‖(w, b)‖ up to which they serve.
+
+    A user's activation is resolved well past these weights, (B, m, n), or else has none.
+    """
+    if isinstance(activation, str):
+        return BUILTINS[activation].edges, TRAINED_RANGE
+    if not isinstance(W, np.ndarray):
+        return None
+    size = float(np.sqrt(np.vecdot(W, W) + b * b).max(initial=1.0))
+    reach = min(2.0 ** np.ceil(np.log2(4 * size)), TRAINED_RANGE)
+    try:
+        edges = edges_of(activation, NUMPY, 1.4 * spec.NEAR_REACH * reach)
+    except ValueError:  # the array code raises it, if the weights do reach the fault
+        return None
+    return np.sort(np.r_[edges, activation.kinks]), reach

@@ -1,6 +1,8 @@
 """The one training loop."""
 
-from ._result import TrainResult
+from ._plan import Criterion, Plan
+from ._result import Draws, Fit, State, TrainResult
+from ._run import on_table
 from ._train import train
 
-__all__ = ["TrainResult", "train"]
+__all__ = ["Criterion", "Draws", "Fit", "Plan", "State", "TrainResult", "on_table", "train"]

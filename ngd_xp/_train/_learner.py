@@ -1,17 +1,22 @@
 """Make updates, cut examples into minibatches, and notice divergence."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._backend import Array, sharded, slabs
-from .._errors import DivergenceError
-from ..optim._objective import Examples, Model, Table, flat
-from ._compiled import loop_for
+from .._errors import has_warned
+from .._models import Point
+from .._network import Perceptron
+from .._objective import Objective
+from .._online import engine_for
+from ..optim._online import Setting, rule_of
 
 _BY_HAND = 16  # updates that the optimizer makes itself, once a compiled loop has declined one
+# A compiled loop leaves it to the optimizer to warn of a matrix, and after that only to refuse one.
+_DOUBTFUL, _SINGULAR = 1e-9, 1e-12
 
 
 def _shuffled(count: int, rows: int, rng: np.random.Generator) -> NDArray[np.intp]:
@@ -24,81 +29,103 @@ def _shuffled(count: int, rows: int, rng: np.random.Generator) -> NDArray[np.int
 
 
 class Learner:
-    """A network in training. The networks marked `done` may go astray unnoticed."""
+    """A batch in training. The runs that are marked in `done`, on the host, stay as they are."""
 
-    def __init__(self, net: Model, optimizer: Any, state: Any, made: int) -> None:
-        self.net, self.optimizer, self.state, self.made = net, optimizer, state, made
-        self.done = net.backend.zeros((net.layout.count,)) > 0
-        self._before: Model = None
+    def __init__(self, point: Point, optimizer: Any, state: Any, made: int) -> None:
+        self.point, self.optimizer, self.state, self.made = point, optimizer, state, made
+        self.done: NDArray[np.bool_] = np.zeros(point.layout.count, bool)
+        self._before: Callable[[], Point] | None = None
 
-    def _require(self, sound: Array, what: str) -> None:
-        backend, sound = self.net.backend, sound | self.done
-        if not backend.all_true([sound])[0]:
-            self._diverge(self.net.layout.locate(int(backend.read(sound).argmin())), what)
+    def stopped(self) -> Array:
+        """`done` on the device, or None if no run is."""
+        backend = self.point.backend
+        return backend.put(self.done, backend.xp.bool) if self.done.any() else None
 
-    def _diverge(self, where: str, what: str) -> NoReturn:
+    def hold(self, old: Point) -> None:
+        """Take the runs that are done back to `old`, unless they are there."""
+        backend, new, stopped = self.point.backend, self.point, self.stopped()
+        if stopped is not None:
+            theta = backend.xp.where(stopped[:, None], backend.cast(old.flat, new.dtype), new.flat)
+            self.point = new if backend.holds(theta == new.flat) else new.with_flat(theta)
+
+    def _require(self, sound: Array, what: str, objective: Objective) -> None:
+        backend = self.point.backend
+        if backend.holds(sound) or (sound := backend.read(sound) | self.done).all():
+            return
         if self._before is None:
             raise ValueError(
-                f"The loss of the starting network is not finite in {self.net.dtype}. Rescale x, z "
-                "or the network's parameters."
+                f"The loss of the starting network is not finite in {self.point.dtype}. Rescale x, "
+                "z or the network's parameters."
             )
-        raise DivergenceError(
-            f"Training diverged at step {self.made}{where}: {what} is no longer finite. Lower the "
-            "rate, or use the default optimizer. The error's .net is the last finite network.",
-            self.made,
-            self._before,
-        )
+        where = self.point.layout.locate(int(sound.argmin()))
+        finding = f"{what} is no longer finite. Lower the rate, or use the default optimizer."
+        raise objective.diverged(self.made, where, finding, self._before())
 
-    def _adopt(self, net: Model, before: Model, state: Any, count: int) -> None:
-        self.net, self._before, self.state, self.made = net, before, state, self.made + count
-        xp = net.backend.xp
-        self._require(xp.all(xp.isfinite(flat(net)), axis=-1), "a parameter")
+    def _adopt(self, before: Callable[[], Point], count: int, objective: Objective) -> None:
+        self._before, self.made, xp = before, self.made + count, self.point.backend.xp
+        self._require(xp.all(xp.isfinite(self.point.flat), axis=-1), "a parameter", objective)
 
-    def measure(self, examples: Examples, *, slopes: bool) -> Array:
+    def measure(self, objective: Objective, *, slopes: bool) -> Array:
         """The mean loss, (B,). With `slopes`, the same pass leaves the gradient for an update."""
-        loss = examples.evaluate(self.net, slopes=slopes).loss
-        self._require(self.net.backend.xp.isfinite(loss), "the loss")
+        loss = objective.evaluate(self.point, slopes=slopes).loss
+        self._require(self.point.backend.xp.isfinite(loss), "the loss", objective)
         return loss
 
-    def update(self, examples: Examples) -> None:
-        net, state = self.optimizer.update(self.net, self.state, examples)
-        self._adopt(net, self.net, state, 1)
+    def update(self, objective: Objective) -> None:
+        old, objective.stopped = self.point, self.stopped()
+        self.point, self.state = self.optimizer.update(old, self.state, objective)
+        self.hold(old)
+        self._adopt(lambda: old, 1, objective)
+
+    def _compiled(
+        self, objective: Objective, order: NDArray[np.intp], size: int, losses: Array
+    ) -> tuple[Array, int, bool] | None:
+        """Go on in a compiled loop, if one serves: the losses, the updates, and if it declined."""
+        net, data = self.point, objective.data
+        if data is None or not isinstance(net, Perceptron):
+            return None
+        setting = Setting(net, data.loss, size, _SINGULAR if has_warned() else _DOUBTFUL)
+        rule = rule_of(self.optimizer, self.state, setting)
+        if rule is None or (engine := engine_for(rule, net, data, size)) is None:
+            return None
+        reached = engine(rule, net, order, self.done, net.backend.read(losses))
+        if reached.made:
+            self.point, before = reached.net, net.backend.cast(reached.before, net.dtype)
+            self.state = rule.state(rule.made + reached.made, reached.memory, before)
+            self._adopt(lambda: net.with_flat(before), reached.made, objective)
+        return net.backend.put(reached.losses), reached.made, reached.declined
 
     def go_through(
         self,
-        examples: Examples,
+        objective: Objective,
         size: int | None,
         rng: np.random.Generator | None,
         advance: Callable[[int], None],
     ) -> Array:
         """Use each example once, `size` at a time. Return the sum of their losses on the way."""
-        backend, rows = self.net.backend, examples.rows
-        size, loop, total = min(size or rows, rows), None, backend.zeros(self.done.shape)
-        if isinstance(examples, Table):
-            if not sharded(examples.data.x, examples.data.z):
-                loop = loop_for(self.optimizer, self.net, examples.loss, size)
-            elif size < rows:
-                raise TypeError(
-                    "Minibatches cannot be drawn from a Dask array, as each would compute whole "
-                    "chunks. Pass the chunks as a stream: an iterable of NumPy pairs (x, z)."
-                )
+        backend, rows, data = self.point.backend, objective.rows, objective.data
+        size, total = min(size or rows, rows), backend.zeros(self.done.shape)
+        if size < rows and data is not None and sharded(data.x, data.z):
+            raise TypeError(
+                "Minibatches cannot be drawn from a Dask array, as each would compute whole "
+                "chunks. Pass the chunks as a stream: an iterable of NumPy pairs (x, z)."
+            )
         order = np.arange(rows)[None, :]
         if rng is not None and size < rows:  # one order for all would tie their noise together
-            order = _shuffled(self.net.layout.count, rows, rng)
-        at = by_hand = 0
-        while at < rows:
-            used = 0
-            if loop is not None and isinstance(examples, Table) and not by_hand:
-                chosen = order[:, at : at + loop.slice(self.state) * size]
-                if reached := loop.advance(self.net, self.state, self.made, examples.data, chosen):
-                    self._adopt(reached.net, reached.before, reached.state, reached.made)
-                    total, used = total + reached.losses, min(reached.made * size, chosen.shape[1])
-                by_hand = _BY_HAND if used < chosen.shape[1] else 0
-            else:
-                some = examples if size == rows else examples.take(order[:, at : at + size])
+            order = _shuffled(len(self.done), rows, rng)
+        by_hand = 0
+        while order.shape[1]:
+            made = 0
+            if by_hand:
+                some = objective if size == rows else objective.take(order[:, :size])
                 total = total + backend.cast(self.measure(some, slopes=True)) * some.rows
                 self.update(some)
-                used, by_hand = some.rows, max(by_hand - 1, 0)
-            at += used
-            advance(used)
+                made, by_hand = 1, by_hand - 1
+            elif compiled := self._compiled(objective, order, size, total):
+                total, made, declined = compiled
+                by_hand = _BY_HAND * declined
+            else:
+                by_hand = rows
+            advance(min(made * size, order.shape[1]))
+            order = order[:, made * size :]
         return total

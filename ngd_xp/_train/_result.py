@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import optim
 from .._backend import Array, Backend
-from ..optim._objective import Model, flat
+from .._models import Point
 
 Draws = tuple[type[Any], Any]  # a bit generator's class and state
 
@@ -30,18 +30,18 @@ class Fit(NamedTuple):
     library: str
 
     @classmethod
-    def of(cls, net: Model, optimizer: str, built_in: bool) -> "Fit":
-        return cls(optimizer, built_in, flat(net).shape[-1], net.layout.batch, str(net.backend))
+    def of(cls, net: Point, optimizer: str, built_in: bool) -> "Fit":
+        return cls(optimizer, built_in, net.flat.shape[-1], net.layout.batch, str(net.backend))
+
+    @classmethod
+    def describe(cls, net: Point, optimizer: Any) -> "Fit":
+        kind = type(optimizer)
+        return cls.of(net, kind.__name__, getattr(optim, kind.__name__, None) is kind)
 
     def __str__(self) -> str:
         name = self.optimizer if self.built_in else f"your own {self.optimizer}"
         batch = f" in a batch of shape {self.batch}" if self.batch else ""
         return f"{name} on {self.parameters} parameters{batch}, with arrays of {self.library}"
-
-
-def _describe(net: Model, optimizer: Any) -> Fit:
-    kind = type(optimizer)
-    return Fit.of(net, kind.__name__, getattr(optim, kind.__name__, None) is kind)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -55,13 +55,14 @@ class State:
     first: Array  # (B,): the loss at the start of the whole run
     recent: tuple[Array, ...]  # the losses that the stopping rule compares
     # On whitened inputs: the raw network that the run began with, and the white one it is at.
-    whitened: tuple[Model, Model] | None = None
-    loaded: bool = False  # from a file, so its numbers may have been rounded elsewhere
+    whitened: tuple[Any, Any] | None = None
+    loaded: bool = False  # from a file or a pickle, so its numbers may have been rounded elsewhere
 
-    describe = staticmethod(_describe)
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, loaded=True)
 
     @classmethod
-    def checked(cls, state: Any, net: Model, optimizer: Any) -> "State | None":
+    def checked(cls, state: Any, net: Point, optimizer: Any) -> "State | None":
         if isinstance(state, str) and state == _LOST:
             raise ValueError(f"This run cannot go on, as {_LOST}. Leave state out to start afresh.")
         if state is not None and not isinstance(state, cls):
@@ -69,7 +70,7 @@ class State:
                 f"state must be the .state of an earlier result of train; got "
                 f"{type(state).__name__}."
             )
-        if state is not None and state.run != (run := _describe(net, optimizer)):
+        if state is not None and state.run != (run := Fit.describe(net, optimizer)):
             remedy = "Pass the same kind of optimizer and network"
             if state.run._replace(library=run.library) == run:
                 remedy = "Move the result with ngd.save and ngd.load(path, like=x)"
@@ -119,7 +120,7 @@ class TrainResult:
         What ``train(result.net, ..., state=result.state)`` needs to go on. It is opaque.
     """
 
-    net: Model
+    net: Any
     loss: Array
     converged: Array
     reason: str

@@ -1,23 +1,20 @@
 """`train`: its arguments, and the kinds of data that it runs on."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from .._backend import backend_of, on_device, sharded
-from .._checks import as_count, as_generator, as_number
-from .._models import Reparametrized
+from .._models import Reparametrized, check_solvable, widened
 from .._network import Data, Perceptron, check_loss, check_network, rows_shape
-from ..optim import DampedNaturalGradient, Optimizer
-from ..optim._objective import Model, Table
-from ._result import State, TrainResult
-from ._run import Plan, Run, widened
+from .._objective import Table
+from ..optim import Optimizer
+from ._plan import Plan
+from ._result import TrainResult
+from ._run import on_stream, on_table
 from ._whitened import on_white_inputs
 
-_EPOCHS = 500
+_STREAM = "Without z, x must be a stream: an iterable of pairs (x, z)"
 
 
 @on_device
@@ -64,7 +61,7 @@ def train(
         epochs. With 0, all epochs run.
     sample_weight : array, (N,) or (..., N), optional
         Each row's weight in the mean loss. Minibatches do not cancel it. A stream gives its weights
-        as triples (x, z, weights), which are not rescaled.
+        as triples (x, z, weights), which are not rescaled. A row of weight zero is left out.
     shuffle : bool, optional
         Whether each pass draws a new order of the rows, and another for each network of a batch.
         By default arrays are shuffled, and a stream's pairs are not.
@@ -76,7 +73,8 @@ def train(
     callback : callable, optional
         It is given the `TrainResult` so far after each epoch, and ends the run by returning True.
     progress : bool, optional
-        Whether to show a progress bar. By default one appears after two seconds.
+        Whether to show a progress bar. By default one appears after two seconds, in a terminal or
+        a notebook.
 
     Returns
     -------
@@ -109,91 +107,47 @@ def train(
                 "from W.compute(), or step it yourself with net.gradient and fisher(net).solve, "
                 "and persist each new θ."
             )
-    kind, streamed = check_loss(loss, net.layout.p), z is None
-    plan, resumed = make_plan(
-        net, optimizer, batch_size, epochs, tol, shuffle, rng, state, progress, streamed=streamed
-    )
-    if not (callback is None or callable(callback)):
-        raise TypeError(f"callback must be a function of the result so far; got {callback!r}.")
-    plan = dataclasses.replace(plan, callback=callback)
-    if streamed:
+    kind, data = check_loss(loss, net.layout.p), None
+    if z is not None:
+        data = Data.checked(x, z, net.layout, net.backend, net.dtype, kind)
         if sample_weight is not None:
-            raise TypeError("A stream takes no sample_weight. Give triples (x, z, weights).")
-        _check_stream(x, plan)
-        run = Run(net, plan, resumed)
-        return run.finish(lambda: run.on_stream(functools.partial(_batches, x, kind)))
-
-    data = Data.checked(x, z, net.layout, net.backend, net.dtype, kind)
-    if sample_weight is not None:
-        data = data.weighted(sample_weight, rows_shape(x))
-    net = widened(net, data.x.dtype)
-    if wants_whole_table(plan, data.rows) and isinstance(net, Perceptron):
-        return on_white_inputs(net, data, plan, resumed)
-    run = Run(net, plan, resumed)
-    return run.finish(lambda: run.on_table(Table(data)))
-
-
-def make_plan(
-    net: Model,
-    optimizer: Any,
-    batch_size: Any,
-    epochs: Any,
-    tol: Any,
-    shuffle: Any,
-    rng: Any,
-    state: Any,
-    progress: bool | None,
-    *,
-    streamed: bool,
-) -> tuple[Plan, State | None]:
-    optimizer = DampedNaturalGradient() if optimizer is None else optimizer
-    if isinstance(optimizer, type) or not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            "optimizer must be an object with init and update, such as "
-            f"ngd.optim.GradientDescent(rate=0.1); got {optimizer!r}."
-        )
-    if not (shuffle is None or isinstance(shuffle, bool | np.bool_)):
-        raise TypeError(f"shuffle must be True, False or None; got {shuffle!r}.")
-    resumed = State.checked(state, net, optimizer)
-    plan = Plan(
+            data = data.weighted(sample_weight, rows_shape(x)).without_idle_rows()
+        net = widened(net, data.x.dtype)
+    elif backend_of(x) or not (isinstance(x, Iterable) or hasattr(x, "__getitem__")):
+        raise TypeError(f"{_STREAM}; got {type(x).__name__}. Pass the targets as z.")
+    elif sample_weight is not None:
+        raise TypeError("A stream takes no sample_weight. Give triples (x, z, weights).")
+    plan = Plan.checked(
+        net,
+        data.rows if data else None,
         optimizer=optimizer,
-        batch_size=None if batch_size is None else as_count("batch_size", batch_size, least=1),
-        epochs=(1 if streamed else _EPOCHS) if epochs is None else as_count("epochs", epochs),
-        tol=as_number("tol", tol, zero=True),
-        shuffle=not streamed if shuffle is None else bool(shuffle),
-        rng=resumed.generator() if resumed else as_generator(rng),
+        batch_size=batch_size,
+        epochs=epochs,
+        tol=tol,
+        shuffle=shuffle,
+        rng=rng,
+        state=state,
         progress=progress,
+        callback=callback,
     )
-    return plan, resumed
+    white = plan.needs.white_inputs and isinstance(net, Perceptron)
+    if plan.needs.fisher and plan.epochs and isinstance(net, Perceptron):
+        n = min(net.layout.n, data.rows) if data and white else net.layout.n
+        check_solvable(net.layout.with_inputs(n))
+    if data is None:
+        if plan.epochs > 1 and isinstance(x, Iterator):
+            raise ValueError(
+                f"epochs={plan.epochs} needs a stream that can be read again, but x is an "
+                "iterator. Pass a list, or an object whose __iter__ starts afresh."
+            )
+        return on_stream(net, functools.partial(_batches, x, kind), plan)
+    result: TrainResult = (
+        on_white_inputs(net, data, plan) if white else on_table(net, Table(data), plan)
+    )
+    return result
 
 
-def wants_whole_table(plan: Plan, rows: int | None) -> bool:
-    """`plan.whole_table`. Raise if such an optimizer would not get all the rows."""
-    if plan.whole_table and (rows is None or (plan.batch_size or rows) < rows):
-        given = "a stream" if rows is None else f"batch_size={plan.batch_size} for {rows} rows"
-        raise ValueError(
-            f"{type(plan.optimizer).__name__} judges each step on the full batch; got {given}. "
-            "Pass optimizer=ngd.optim.NaturalGradient(...), AdaptiveNaturalGradient(...) or "
-            "GradientDescent(...)."
-        )
-    return plan.whole_table
-
-
-_STREAM = "Without z, x must be a stream: an iterable of pairs (x, z)"
-
-
-def _check_stream(stream: Any, plan: Plan) -> None:
-    if backend_of(stream) or not (isinstance(stream, Iterable) or hasattr(stream, "__getitem__")):
-        raise TypeError(f"{_STREAM}; got {type(stream).__name__}. Pass the targets as z.")
-    wants_whole_table(plan, None)
-    if plan.epochs > 1 and isinstance(stream, Iterator):
-        raise ValueError(
-            f"epochs={plan.epochs} needs a stream that can be read again, but x is an iterator. "
-            "Pass a list, or an object whose __iter__ starts afresh."
-        )
-
-
-def _batches(stream: Iterable[Any], loss: int, current: Callable[[], Model]) -> Iterator[Table]:
+def _batches(stream: Iterable[Any], loss: int, current: Callable[[], Any]) -> Iterator[Table]:
     """One pass over the stream's pairs that have rows."""
     found = False
     for number, pair in enumerate(stream):
@@ -205,8 +159,8 @@ def _batches(stream: Iterable[Any], loss: int, current: Callable[[], Model]) -> 
             data = data.weighted(weights[0], rows_shape(x), relative=False) if weights else data
         except (TypeError, ValueError) as error:
             raise type(error)(f"In item {number} of the stream: {error}") from None
-        if data.rows:
-            found = found or not weights or not net.backend.all_true([data.weights == 0])[0]
+        if data.rows and (data := data.without_idle_rows()).rows:
+            found = True
             yield Table(data)
     if not found:
         raise ValueError(

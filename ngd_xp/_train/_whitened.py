@@ -2,17 +2,19 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from .._backend import Array, Backend, spec
-from .._inputs import WhiteInputs, average, column_means, emphasised, greatest_size, whiten
+from .._inputs import Affine, average, column_means, emphasised, greatest_size, whiten
 from .._models import within_range
 from .._network import Data, Parts, Perceptron
+from .._objective import Table
 from .._tables import TRAINED_RANGE
-from ..optim._objective import Model, Table
-from ._result import State, TrainResult
-from ._run import Plan, Run, per_network
+from ._plan import Plan
+from ._result import Fit, State, TrainResult
+from ._run import on_table
 
 # An output this many times the size of the targets is shrunk before training.
 _OVERSHOOT = 4.0
@@ -31,7 +33,8 @@ class Whitened:
     original: Perceptron  # the same, less any weights that decay takes out
     net: Perceptron
     data: Data
-    inputs: WhiteInputs
+    change: Affine  # from the raw inputs to the white
+    rank: Array
     scale: Array  # (B, 1, 1), of the targets
     penalty: Array  # as in Table
 
@@ -43,17 +46,16 @@ class Whitened:
         """
         backend, xp, layout = net.backend, net.backend.xp, net.layout
         given, dtype = net, data.x.dtype
-        W, a, b, c = (backend.cast(part) for part in net.parts)
+        raw = Parts(*map(backend.cast, net.parts))
         weights = None if data.weights is None else backend.cast(data.weights)
         inputs = whiten(backend, data.x, "b" in layout.trained, weights)
-        white_W, white_b = W @ inputs.colourer, b + xp.sum(W * inputs.mean, axis=-1)
+        change = Affine(backend, inputs.mean, inputs.colourer, inputs.whitener)
+        white_W, a, white_b, c = moved = change.forward(raw)
         fixed, lacking = None, backend.read(xp.any(inputs.rank < layout.n))
         if lacking and decays and "W" in layout.trained:
-            W = white_W @ inputs.whitener.mT
-            b = white_b - xp.sum(W * inputs.mean, axis=-1)
-            net = net.with_parts(Parts(W, a, b, c), net.dtype)
+            net = net.with_parts(change.back(moved), net.dtype)
         elif lacking:  # the start may use the other directions
-            whole = backend.matmul(backend.cast(data.x) - inputs.mean, W.mT)
+            whole = backend.matmul(backend.cast(data.x) - inputs.mean, raw.W.mT)
             seen = white_W.mT if inputs.mixer is None else inputs.mixer @ white_W.mT
             fixed = backend.cast(whole - backend.cast(inputs.white) @ seen, dtype)
 
@@ -65,20 +67,14 @@ class Whitened:
         size = greatest_size(backend, spread)
         size = xp.where(size > 0, size, xp.ones_like(size)) if linear else xp.ones_like(size)
         scale = 2 ** xp.round(xp.log2(size))
-        white = Parts(
-            W=white_W,
-            a=a / scale,
-            b=white_b,
-            c=(c - centre[:, 0, :]) / scale[:, 0, :],
-        )
+        white = Parts(white_W, a / scale, white_b, (c - centre[:, 0, :]) / scale[:, 0, :])
         z = backend.cast((z - centre) / scale, dtype)
         data = dataclasses.replace(data, x=inputs.white, z=z, fixed=fixed, mixer=inputs.mixer)
         ones = Parts(*map(xp.ones_like, white))
         penalty = Parts(ones.W * (inputs.gains * size / scale) ** 2, ones.a, 0 * ones.b, 0 * ones.c)
         white_net = net.with_parts(white, dtype)
-        return cls(
-            given, net, white_net, data, inputs, scale, white_net.layout.join(backend, penalty)
-        )
+        factors = white_net.layout.join(backend, penalty)
+        return cls(given, net, white_net, data, change, inputs.rank, scale, factors)
 
     def aligned(self) -> tuple[Perceptron, Array]:
         """`net` with its output brought to the targets' level and size, and its loss before.
@@ -104,28 +100,19 @@ class Whitened:
 
     def restore(self, net: Perceptron) -> Perceptron:
         """The raw network. Frozen parts, and directions that the data lack, keep their values."""
-        backend, xp = net.backend, net.backend.xp
-        W, _, b, c = (backend.cast(part) for part in self.original.parts)
-        dW, _, db, dc = (
-            backend.cast(new) - backend.cast(old)
-            for new, old in zip(net.parts, self.net.parts, strict=True)
-        )
-        dW = dW @ self.inputs.whitener.mT
-        raw = Parts(
-            W=W + dW,
-            a=backend.cast(net.parts.a) * self.scale,
-            b=b + db - xp.sum(dW * self.inputs.mean, axis=-1),
-            c=c + dc * self.scale[:, 0, :],
-        )
+        cast, scale = net.backend.cast, self.scale
+        W, _, b, c = map(cast, self.original.parts)
+        pairs = zip(net.parts, self.net.parts, strict=True)
+        dW, _, db, dc = self.change.back(Parts(*(cast(new) - cast(old) for new, old in pairs)))
+        raw = Parts(W + dW, cast(net.parts.a) * scale, b + db, c + dc * scale[:, 0, :])
         trained = {name: getattr(raw, name) for name in net.layout.trained}
         return self.original.with_parts(self.original.parts._replace(**trained), net.dtype)
 
 
-def on_white_inputs(net: Perceptron, data: Data, plan: Plan, state: State | None) -> TrainResult:
-    backend, xp = net.backend, net.backend.xp
-    decays = bool(getattr(plan.optimizer, "weight_decay", 0))
+def on_white_inputs(net: Any, data: Data, plan: Plan) -> Any:
+    backend, xp, state = net.backend, net.backend.xp, plan.resumed
     with np.errstate(all="ignore"):
-        white, start = _white_place(net, data, state, decays)
+        white, start = _white_place(net, data, state, plan.needs.decays)
         first_loss = None
         if start is None:
             start, state = white.net, None
@@ -143,22 +130,22 @@ def on_white_inputs(net: Perceptron, data: Data, plan: Plan, state: State | None
             losses = xp.concat([first_loss[None, :], losses[1:, :]])
         losses = backend.cast(backend.cast(losses) * white.scale[:, 0, 0] ** 2, net.dtype)
         place = (white.given, result.net) if plan.epochs or state else None
-        run = State.describe(net, plan.optimizer)
+        run = Fit.describe(net, plan.optimizer)
         return dataclasses.replace(
             result,
             net=white.restore(result.net),
             loss=xp.reshape(losses, result.loss.shape),
-            rank=per_network(net, white.inputs.rank + xp.zeros_like(losses[0, :], dtype=xp.int64)),
+            rank=net.layout.each(backend, white.rank + xp.zeros_like(losses[0, :], dtype=xp.int64)),
             state=dataclasses.replace(result.state, run=run, whitened=place),
         )
 
-    run = Run(start, plan, state)
-    return run.finish(lambda: run.on_table(Table(white.data, white.penalty)), export)
+    plan = dataclasses.replace(plan, resumed=state, fresh=plan.optimizer.init(start))
+    return on_table(start, Table(white.data, white.penalty), plan, export)
 
 
 def _white_place(
     net: Perceptron, data: Data, state: State | None, decays: bool
-) -> tuple[Whitened, Model]:
+) -> tuple[Whitened, Any]:
     """The whitened problem, and the white network that a resumed run had reached on it, if any.
 
     Whitening `net` anew would give the same function, but with other rounding and another scale.

@@ -8,6 +8,7 @@ import numpy as np
 from .._network import Perceptron
 from .._train import TrainResult
 from ..optim import DampedNaturalGradient
+from ..optim._damped import decay_of
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Monitor:
         return self.idle >= self.patience
 
     def alpha(self, result: TrainResult) -> float:
-        return float(self.optimizer._decay(result.state.optimizer)[0])
+        return float(decay_of(self.optimizer, result.state.optimizer)[0])
 
     def __call__(self, result: TrainResult) -> bool:
         energy = float(np.sum(result.net.W**2) + np.sum(result.net.a**2))

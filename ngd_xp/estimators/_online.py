@@ -4,35 +4,32 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._backend import Array
 from .._network import Evaluation, Perceptron
+from .._objective import Objective
 from .._train import TrainResult, train
 from ..optim import AdaptiveNaturalGradient, NaturalGradient
-from ..optim._objective import Examples, Model, flat
 
 _ROWS = 32  # in an update
 _PRIOR_ROWS, _MEMORY_ROWS = 50, 1000  # what the start counts for; how many rows are remembered
 _LARGEST_INVERSE = 1000
 
 
-class _Penalised(Examples):
+class _Penalised(Objective):
     """Examples whose gradient includes a decay of the weights."""
 
-    def __init__(self, examples: Examples, ridge: Array) -> None:
+    def __init__(self, examples: Objective, ridge: Array) -> None:
+        super().__init__()
         self._examples, self._ridge = examples, ridge
-        self.rows, self.dtype, self.loss = examples.rows, examples.dtype, examples.loss
+        self.rows, self.loss = examples.rows, examples.loss
 
-    def take(self, rows: NDArray[np.intp]) -> Examples:
-        return _Penalised(self._examples.take(rows), self._ridge)
+    def scores(self, point: Perceptron) -> Array:
+        return self._examples.scores(point)
 
-    def scores(self, net: Model) -> Array:
-        return self._examples.scores(net)
-
-    def _evaluate(self, net: Model, slopes: bool) -> Evaluation:
-        answer = self._examples.evaluate(net)
-        return answer._replace(gradient=answer.gradient + self._ridge * flat(net))
+    def measure(self, point: Perceptron, slopes: bool) -> Evaluation:
+        answer = self._examples.evaluate(point)
+        return answer._replace(gradient=answer.gradient + self._ridge * point.flat)
 
 
 @dataclass(frozen=True)

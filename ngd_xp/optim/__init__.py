@@ -10,18 +10,21 @@ update. The one that `train` passes remembers its last answer, so asking again f
 costs no pass over the data.
 """
 
+from ._adam import Adam
 from ._adaptive import AdaptiveNaturalGradient
 from ._damped import DampedNaturalGradient
 from ._descent import GradientDescent
 from ._natural import NaturalGradient
-from ._objective import Optimizer
+from ._protocol import Needs, Optimizer
 from ._schedules import inverse_time, search_then_converge
 
 __all__ = [
+    "Adam",
     "AdaptiveNaturalGradient",
     "DampedNaturalGradient",
     "GradientDescent",
     "NaturalGradient",
+    "Needs",
     "Optimizer",
     "inverse_time",
     "search_then_converge",

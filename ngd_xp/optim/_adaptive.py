@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._backend import Array, Backend, on_device
-from .._checks import as_number, check_size
-from .._errors import DivergenceError
+from .._checks import as_flag, as_number, check_size
 from .._linalg import Factor
-from ._objective import Examples, Function, Model, flat, moved
-from ._schedules import Rate, check_rate, inverse_time, rates
+from .._objective import Objective
+from .._online import Rule
+from ._online import Online, Setting
+from ._schedules import PerRun, Rate, as_per_run, check_rate, each_run, inverse_time, rates
 
+_MOST_RANK = 64  # of an update that is quicker compiled
 _FORGETTING = inverse_time(1.0, offset=100.0, floor=1e-3)
 
 
@@ -23,7 +25,7 @@ class AdaptiveState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AdaptiveNaturalGradient:
+class AdaptiveNaturalGradient(Online):
     """Natural gradient by a running estimate of the Fisher matrix, for inputs of any distribution.
 
     From Ĝ = I, each update sets Ĝ ← (1 − ε)Ĝ + ε(JᵀSJ + λI), and then θ ← θ − rate·Ĝ⁻¹∇loss. J is
@@ -33,12 +35,13 @@ class AdaptiveNaturalGradient:
 
     Parameters
     ----------
-    rate : float or callable
-        A constant, or a schedule: a function of the update's number t.
+    rate : float, array or callable
+        As for `GradientDescent`.
     epsilon : float or callable
         ε, below 1. Ĝ remembers about 1/ε updates. The default is max(1/(t + 100), 0.001).
-    damping : float
-        λ. Without it, M grows without bound in each direction that the examples do not excite.
+    damping : float or array
+        λ, or one for each network. Without it, M grows without bound in each direction that the
+        examples do not excite.
     cap : float, optional
         A longer step is shortened to this Euclidean length.
     first_order : bool
@@ -59,19 +62,17 @@ class AdaptiveNaturalGradient:
     rate: Rate
     _: KW_ONLY
     epsilon: Rate = _FORGETTING
-    damping: float = 1e-6
+    damping: PerRun = 1e-6
     cap: float | None = None
     first_order: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.first_order, bool | np.bool_):
-            raise TypeError(f"first_order must be True or False, got {self.first_order!r}.")
         vars(self).update(
             rate=check_rate("rate", self.rate),
-            epsilon=check_rate("epsilon", self.epsilon),
-            damping=as_number("damping", self.damping, zero=True),
+            epsilon=check_rate("epsilon", self.epsilon, as_number),
+            damping=as_per_run("damping", self.damping, zero=True),
             cap=None if self.cap is None else as_number("cap", self.cap),
-            first_order=bool(self.first_order),
+            first_order=as_flag("first_order", self.first_order),
         )
         if not callable(self.epsilon):
             self._epsilons(0, 1)
@@ -85,45 +86,60 @@ class AdaptiveNaturalGradient:
             )
         return values
 
-    def _damped(self, rows: int, d: int) -> int:
-        """How many coordinates an update on so many examples damps."""
-        return min(rows, d) if self.damping else 0
-
     @on_device
-    def init(self, net: Model) -> Any:
+    def init(self, net: Any) -> Any:
         """M = I, for each network."""
-        backend, (count, d) = net.backend, flat(net).shape
+        backend, (count, d) = net.backend, net.flat.shape
         check_size("The running inverse", (count, d, d), "Use NaturalGradient, which forms none.")
         return AdaptiveState(0, backend.zeros((count, 1, 1)) + backend.eye(d), 0)
 
-    @on_device
-    def update(self, net: Model, state: Any, objective: Function) -> tuple[Model, Any]:
-        """Update M, and then step."""
-        if not isinstance(objective, Examples):
-            raise TypeError(
-                "AdaptiveNaturalGradient needs each example's Jacobian, which only the objective "
-                "of ngd.train gives. For a loop of your own, call train with state=."
-            )
+    def _cap(self) -> float | None:
+        return self.cap
+
+    def _direction(self, net: Any, state: Any, objective: Objective) -> tuple[Array, Any]:
         backend, xp, (made, M, cursor) = net.backend, net.backend.xp, state
-        count, d = M.shape[:2]
-        R, damped = objective.scores(net), self._damped(objective.rows, d)
-        if damped:
+        R, d, damping = (
+            objective.scores(net),
+            M.shape[1],
+            each_run("damping", self.damping, net.layout),
+        )
+        if damped := min(objective.rows, d) if damping.any() else 0:
             chosen = (cursor + np.arange(damped))[:, None] % d == np.arange(d)
-            ridge = backend.put(chosen) * (self.damping * d / damped) ** 0.5
-            R = xp.concat([R, xp.broadcast_to(ridge, (count, damped, d))], axis=1)
+            gains = backend.put(np.sqrt(damping * d / damped))[:, None, None]
+            R = xp.concat([R, gains * backend.put(chosen)], axis=1)
         M, sound = self._absorb(backend, M, R, float(self._epsilons(made, 1)[0]))
+        if (stopped := objective.stopped) is not None:
+            M, sound = xp.where(stopped[:, None, None], state.inverse, M), sound | stopped
         if not backend.all_true([sound])[0]:
             where = net.layout.locate(int(backend.read(sound).argmin()))
             remedy = "first_order=False" if self.first_order else "more damping=, or a lower rate"
-            raise DivergenceError(
-                f"Training diverged at step {made + 1}{where}: the running inverse is no longer "
-                f"positive definite. Use {remedy}. The error's .net is the last network.",
-                made + 1,
-                net,
-            )
+            finding = f"the running inverse is no longer positive definite. Use {remedy}."
+            raise objective.diverged(made + 1, where, finding, net)
         direction = (backend.cast(objective.evaluate(net).gradient)[:, None, :] @ M)[:, 0, :]
-        net = moved(net, direction, float(rates("rate", self.rate, made, 1)[0]), self.cap)
-        return net, AdaptiveState(made + 1, M, (cursor + damped) % d)
+        return direction, AdaptiveState(made + 1, M, (cursor + damped) % d)
+
+    def __rule__(self, state: Any, setting: Setting) -> Rule:
+        backend, layout = setting.net.backend, setting.net.layout
+        d, rank = layout.d, setting.size * (layout.p + 1)
+        cursors = backend.zeros((layout.count, 1)) + state.cursor
+
+        def following(made: int, memory: Array, before: Array) -> AdaptiveState:
+            ends = backend.read(memory[:, -1]).astype(int)  # a run that has stopped keeps its own
+            cursor = int(max(ends, key=lambda end: end != state.cursor, default=0))
+            return AdaptiveState(made, backend.unravel(memory[:, :-1], d, d), cursor)
+
+        damping = each_run("damping", self.damping, layout)
+        return self._compiled(
+            state,
+            setting,
+            *(damping, damping.any(), self.first_order),
+            also=self._epsilons,
+            name="adaptive",
+            memory=backend.xp.concat([backend.ravel(state.inverse), cursors], axis=1),
+            state=following,
+            seconds=5e-10 * d * d * (1 + rank),
+            quick=rank <= _MOST_RANK,
+        )
 
     def _absorb(self, backend: Backend, M: Array, R: Array, epsilon: float) -> tuple[Array, Array]:
         """M after Ĝ has taken in RᵀR, and whether it is still positive definite."""

@@ -2,15 +2,17 @@
 
 import functools
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from .._backend import Array, on_device, sharded, spec
 from .._checks import as_number
 from .._models import within_range
 from .._network import Evaluation
+from .._objective import Function, Objective, Table, as_objective
 from ._evidence import FIRST_DECAY, guess_determined, reestimated
 from ._newton import Newton, Step, refitted
-from ._objective import Function, Model, Objective, Table, as_objective, flat
+from ._protocol import Needs
+from ._schedules import PerRun, as_per_run, each_run
 
 _MATRICES = ("fisher", "gauss-newton", "auto")
 _LEAST_DAMPING, _MOST_DAMPING = 1e-12, 1e30
@@ -19,23 +21,22 @@ _DOUBTS = 2
 
 
 class DampedState(NamedTuple):
-    """The first five are (B,). The rest follow from the network."""
+    """The first five are (B,). The rest follow from the optimizer and the network."""
 
     damping: Array
     growth: Array  # what the next refusal multiplies the damping by
     decay: Array  # α, by the evidence rule
     doubts: Array  # steps that were badly predicted
     rises: Array  # steps that raised α
-    net: Model = None
-    answer: Any = None
-    newton: Any = None
+    needs: Needs = Needs(whole_table=True, white_inputs=True)
+    known: tuple[Any, Evaluation] | None = None  # what a plain function cannot remember
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DampedState, self[:5]
 
 
 class _Trial(NamedTuple):
-    net: Model
+    net: Any
     answer: Evaluation
     kept: Array
     quality: Array  # q
@@ -55,8 +56,8 @@ class DampedNaturalGradient:
 
     Parameters
     ----------
-    damping : float
-        The first λ, on whitened inputs.
+    damping : float or array
+        The first λ, on whitened inputs, or one for each network.
     matrix : {"fisher", "gauss-newton", "auto"}
         "fisher" is the sample-free G. "gauss-newton" is the data's own mean of JᵀSJ, which suits
         any inputs. It is formed, in O(Npd²), where that is cheap. Otherwise up to 40 steps of
@@ -76,13 +77,10 @@ class DampedNaturalGradient:
     np.float64(0.5)
     """
 
-    damping: float = 0.1
+    damping: PerRun = 0.1
     _: KW_ONLY
     matrix: str = "fisher"
     weight_decay: float | str = 0.0
-
-    # Its steps are judged by the loss on all the rows, and it is given them whitened.
-    _whole_table: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.matrix, str) or self.matrix not in _MATRICES:
@@ -91,28 +89,31 @@ class DampedNaturalGradient:
         if isinstance(decay, str) and decay != "evidence":
             raise ValueError(f'weight_decay must be a number or "evidence"; got {decay!r}.')
         vars(self).update(
-            damping=as_number("damping", self.damping),
+            damping=as_per_run("damping", self.damping),
             weight_decay=decay
             if decay == "evidence"
             else as_number("weight_decay", decay, zero=True),
         )
 
-    @on_device
-    def init(self, net: Model) -> Any:
-        """The first damping, for each network."""
-        zeros = net.backend.zeros((net.layout.count,))
-        return DampedState(zeros + self.damping, zeros + 2, zeros + FIRST_DECAY, zeros, zeros)
+    @property
+    def needs(self) -> Needs:
+        """All the rows, to judge its steps by, and whitened."""
+        return Needs(
+            whole_table=True, white_inputs=True, fisher=True, decays=bool(self.weight_decay)
+        )
 
-    def _decay(self, state: DampedState) -> Array:
-        """α, (B,)."""
-        evidence = isinstance(self.weight_decay, str)
-        return state.decay if evidence else 0 * state.decay + self.weight_decay
+    @on_device
+    def init(self, net: Any) -> Any:
+        """The first damping, for each network."""
+        damping = net.backend.put(each_run("damping", self.damping, net.layout))
+        zeros = 0 * damping
+        return DampedState(damping, zeros + 2, zeros + FIRST_DECAY, zeros, zeros, self.needs)
 
     def _ridge(self, objective: Objective, state: DampedState) -> Array:
         """The penalty's curvature in each parameter, (B, d), or None if there is no penalty."""
         if self.matrix == "fisher" and not self.weight_decay:
             return None
-        if not isinstance(objective, Table) or objective.penalty is None:
+        if objective.data is None or objective.penalty is None:
             raise TypeError("matrix= and weight_decay= need ngd.train, with a Perceptron.")
         looks = self.matrix != "fisher" or self.weight_decay == "evidence"
         if looks and sharded(objective.data.x, objective.data.z):
@@ -122,11 +123,10 @@ class DampedNaturalGradient:
             )
         if not self.weight_decay:
             return None
-        return objective.penalty * (self._decay(state) / objective.data.mass)[:, None]
+        return objective.penalty * (decay_of(self, state) / objective.data.mass)[:, None]
 
-    def _step(self, state: DampedState, objective: Any, gradient: Array, ridge: Array) -> Step:
-        backend, count = state.net.backend, self.weight_decay == "evidence"
-        newton: Newton = state.newton
+    def _step(self, newton: Newton, state: DampedState, gradient: Array, ridge: Array) -> Step:
+        backend, count = newton.backend, self.weight_decay == "evidence"
         asked = (backend.cast(gradient), state.damping, ridge)
         if self.matrix == "fisher":
             return newton.by_fisher(gradient, state.damping, ridge, count)
@@ -134,19 +134,18 @@ class DampedNaturalGradient:
         always, never = backend.all_true([trusted, ~trusted])
         if never:
             return newton.by_data(*asked, count)
-        guess = guess_determined(state.net, objective) if count else None
+        guess = guess_determined(newton.net, newton.objective) if count else None
         step = Step(newton.by_fisher(*asked, False).change, guess)
         if always:
             return step
         steps = zip(step, newton.by_data(*asked, count), strict=True)
         return Step(*(_choose(backend.xp, trusted, *each) for each in steps))
 
-    def _trial(self, state: DampedState, objective: Any) -> _Trial:
-        net, backend, answer = state.net, state.net.backend, state.answer
-        theta, ridge = flat(net), self._ridge(objective, state)
+    def _trial(self, net: Any, answer: Evaluation, state: DampedState, objective: Any) -> _Trial:
+        backend, theta, ridge = net.backend, net.flat, self._ridge(objective, state)
         old = backend.cast(theta)
         gradient = answer.gradient if ridge is None else backend.cast(answer.gradient) + ridge * old
-        step, determined = self._step(state, objective, gradient, ridge)
+        step, determined = self._step(Newton(net, objective, answer), state, gradient, ridge)
         net = net.with_flat(theta - backend.cast(step, theta.dtype))
         linear = objective.loss == spec.SQUARED and self.matrix != "fisher"
         if linear and "a" in net.layout.trained:
@@ -154,21 +153,19 @@ class DampedNaturalGradient:
         tried = objective.evaluate(net)
         decrease = backend.cast(answer.loss) - backend.cast(tried.loss)
         if ridge is not None:
-            new = backend.cast(flat(net))
+            new = backend.cast(net.flat)
             decrease += backend.vecdot(ridge * (old - new), old + new) / 2
         predicted = backend.vecdot(step, backend.cast(gradient) + state.damping[:, None] * step) / 2
         quality = backend.at_least(decrease, 0.0) / backend.at_least(predicted, 1e-300)
         return _Trial(net, tried, (decrease > 0) & within_range(net), quality, determined)
 
     @on_device
-    def update(self, net: Model, state: Any, objective: Function) -> tuple[Model, Any]:
+    def update(self, net: Any, state: Any, objective: Function) -> tuple[Any, Any]:
         """Try one step."""
         backend, xp, table = net.backend, net.backend.xp, as_objective(objective)
-        if state.net is not net:
-            state = state._replace(net=net, answer=table.evaluate(net), newton=None)
-        state = state._replace(newton=state.newton or Newton(net, table, state.answer))
-        damping, growth, decay, doubts, rises, _, answer, newton = state
-        trial, tried, kept, quality, determined = self._trial(state, table)
+        damping, growth, decay, doubts, rises, _, known = state
+        answer = known[1] if known and known[0] is net else table.evaluate(net)
+        trial, tried, kept, quality, determined = self._trial(net, answer, state, table)
 
         shrink = backend.at_least(1 - (2 * backend.at_most(quality, 1.0) - 1) ** 3, 1 / 3)
         damping = backend.at_least(damping * xp.where(kept, shrink, growth), _LEAST_DAMPING)
@@ -176,15 +173,27 @@ class DampedNaturalGradient:
         growth = xp.where(kept, xp.full_like(growth, 2), backend.at_most(2 * growth, _MOST_DAMPING))
         doubts = doubts + backend.cast(~(quality > 0.5))
 
+        if table.stopped is not None:
+            held = functools.partial(_choose, xp, table.stopped)
+            damping, growth = held(state.damping, damping), held(state.growth, growth)
+            doubts, kept = held(state.doubts, doubts), kept & ~table.stopped
         if backend.read(xp.any(kept)):
             choose = functools.partial(_choose, xp, kept)
-            net, newton = net.with_flat(choose(flat(trial), flat(net))), None
+            net = net.with_flat(choose(trial.flat, net.flat))
             answer = Evaluation(*map(choose, tried, answer))
-            if determined is not None and isinstance(table, Table):
+            if determined is not None:
+                assert isinstance(table, Table)
                 new = reestimated(net, table, answer.loss, determined, decay, rises)
                 decay, rises = map(choose, new, (decay, rises))
         table.remember(net, answer)
-        return net, DampedState(damping, growth, decay, doubts, rises, net, answer, newton)
+        known = None if table is objective else (net, answer)
+        return net, DampedState(damping, growth, decay, doubts, rises, self.needs, known)
+
+
+def decay_of(optimizer: DampedNaturalGradient, state: DampedState) -> Array:
+    """α, (B,)."""
+    fixed = optimizer.weight_decay
+    return state.decay if isinstance(fixed, str) else 0 * state.decay + fixed
 
 
 def _choose(xp: Any, which: Array, first: Array, second: Array) -> Array:

@@ -1,21 +1,40 @@
 """Ordinary gradient descent."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
 
-from .._backend import on_device
-from ._objective import Function, Model, as_objective, moved
-from ._schedules import Rate, check_rate, rates
+from .._backend import Array
+from .._checks import as_flag, as_number
+from .._models import Point, network_of
+from .._objective import Objective
+from .._online import Rule
+from ._online import Online, Setting
+from ._schedules import Rate, as_fraction, check_rate
+
+
+class MomentumState(NamedTuple):
+    made: int
+    velocity: Array  # (B, d), float64
 
 
 @dataclass(frozen=True)
-class GradientDescent:
-    """Ordinary gradient descent on the raw inputs, equation (21): θ ← θ − rate·∇loss.
+class GradientDescent(Online):
+    """Ordinary gradient descent on the raw inputs, equation (21): θ ← θ − rate·v.
+
+    By default v is ∇loss. In general, v ← momentum·v + ∇loss + weight_decay·θ, from v = 0.
 
     Parameters
     ----------
-    rate : float or callable
-        A constant, or a schedule: a function of the update's number t, which counts from 1.
+    rate : float, array or callable
+        A constant, one for each network of a batch, or a schedule: a function of the update's
+        number t, which counts from 1.
+    momentum : float
+        Below 1.
+    weight_decay : float
+        It acts on every trained parameter.
+    sphere : bool
+        Descend on the unit sphere: each unit's weights step by the part of v that is orthogonal
+        to them, and are then scaled to norm 1.
 
     Examples
     --------
@@ -26,16 +45,70 @@ class GradientDescent:
     """
 
     rate: Rate
+    _: KW_ONLY
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    sphere: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rate", check_rate("rate", self.rate))
+        vars(self).update(
+            rate=check_rate("rate", self.rate),
+            momentum=as_fraction("momentum", self.momentum),
+            weight_decay=as_number("weight_decay", self.weight_decay, zero=True),
+            sphere=as_flag("sphere", self.sphere),
+        )
 
-    def init(self, net: Model) -> Any:
-        """None. Later states count the updates."""
+    def init(self, net: Any) -> Any:
+        """None. Later states count the updates, and hold any velocity."""
 
-    @on_device
-    def update(self, net: Model, state: Any, objective: Function) -> tuple[Model, Any]:
-        """One step."""
-        made = state if isinstance(state, int) else 0  # a subclass may pass a state of its own
-        gradient = as_objective(objective).evaluate(net).gradient
-        return moved(net, gradient, float(rates("rate", self.rate, made, 1)[0])), made + 1
+    def _made(self, state: Any) -> int:
+        if isinstance(state, MomentumState):
+            return state.made
+        return state if isinstance(state, int) else 0  # a subclass may pass a state of its own
+
+    def _velocity(self, net: Point, state: Any) -> Array:
+        kept = isinstance(state, MomentumState)
+        return state.velocity if kept else net.backend.zeros(net.flat.shape)
+
+    def _state(self, made: int, velocity: Array, before: Array = None) -> Any:
+        return MomentumState(made, velocity) if self.momentum else made
+
+    def _direction(self, net: Any, state: Any, objective: Objective) -> tuple[Array, Any]:
+        v = objective.evaluate(net).gradient
+        if self.weight_decay:
+            v = v + self.weight_decay * net.flat
+        if self.momentum:
+            v = net.backend.cast(v) + self.momentum * self._velocity(net, state)
+        return v, self._state(self._made(state) + 1, v)
+
+    def _check_sphere(self, net: Any) -> None:
+        if self.sphere and not (hasattr(net, "parts") and "W" in network_of(net).layout.trained):
+            raise ValueError("sphere=True needs a Perceptron whose W is trained. Leave it out.")
+
+    def _moved(self, net: Any, step: Array) -> Point:
+        if not self.sphere:
+            return super()._moved(net, step)
+        self._check_sphere(net)
+        backend, W = net.backend, net.backend.cast(net.parts.W)
+
+        def over_squares(W: Array) -> Array:
+            return 1 / backend.at_least(backend.vecdot(W, W), 1e-300)[..., None]
+
+        along = backend.vecdot(net.layout.split(backend, backend.cast(step))["W"], W)[..., None]
+        moved = net.with_flat(backend.cast(net.flat) - backend.cast(step)).parts
+        W = moved.W + along * over_squares(W) * W
+        return net.with_parts(moved._replace(W=W * over_squares(W) ** 0.5), net.dtype)  # type: ignore[no-any-return]
+
+    def __rule__(self, state: Any, setting: Setting) -> Rule:
+        self._check_sphere(setting.net)
+        numbers = (self.momentum, self.weight_decay, self.sphere)
+        return self._compiled(
+            state,
+            setting,
+            *numbers,
+            name="descent",
+            memory=self._velocity(setting.net, state) if self.momentum else None,
+            state=self._state,
+            isotropic=True,
+            seconds_an_input=1e-9 * setting.net.layout.m * any(numbers),
+        )

@@ -1,9 +1,10 @@
-"""MacKay's evidence rule for the decay of the weights. docs/mathematics.md gives its formula."""
+"""MacKay's evidence rule for the decay of the weights. docs/explanation/training.md gives it."""
 
 from .. import _activations
 from .._backend import Array, Backend, spec
 from .._inputs import average
-from ._objective import Model, Table, flat
+from .._network import Perceptron
+from .._objective import Table
 
 FIRST_DECAY = 0.1
 
@@ -16,7 +17,7 @@ _RISE, _FALL = 1.5, 4.0  # the most that α moves in a step
 _RISES = 25  # after so many it only falls, or the fit and α could circle each other for ever
 
 
-def guess_determined(net: Model, table: Table) -> Array:
+def guess_determined(net: Perceptron, table: Table) -> Array:
     """γ with no work. It serves where rows far outnumber parameters, as α then matters little."""
     xp = net.backend.xp
     live = xp.sum(net.backend.cast(table.penalty > 0), axis=-1)
@@ -31,7 +32,7 @@ def noise_variance(backend: Backend, squares: Array, spare: Array) -> Array:
     return (squares + backend.at_least(1 - spare, 0.0)) / backend.at_least(spare, 1.0)
 
 
-def _chance(net: Model, table: Table, variance: Array) -> Array:
+def _chance(net: Perceptron, table: Table, variance: Array) -> Array:
     """The α at which no unit would take up the linear trend that such noise has by chance, (B,).
 
     A greater one has no more noise to keep out, and would only flatten the signal.
@@ -46,11 +47,11 @@ def _chance(net: Model, table: Table, variance: Array) -> Array:
 
 
 def reestimated(
-    net: Model, table: Table, loss: Array, determined: Array, decay: Array, rises: Array
+    net: Perceptron, table: Table, loss: Array, determined: Array, decay: Array, rises: Array
 ) -> tuple[Array, Array]:
     """The next α and count of its rises, given that the data determine so many parameters."""
     backend, xp, layout = net.backend, net.backend.xp, net.layout
-    theta, mass = backend.cast(flat(net)), table.data.mass
+    theta, mass = backend.cast(net.flat), table.data.mass
     biases = sum(layout.sizes[part] for part in "bc" if part in layout.trained)
     # The biases are free, but those of idle units are not determined.
     weights = xp.maximum(determined - biases, determined / 2)

@@ -1,19 +1,28 @@
 """The paper's online natural gradient."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from .._backend import Array, on_device
+import numpy as np
+
+from .._backend import NUMPY, Array, jobs, spec
 from .._checks import as_count, as_number
-from .._errors import DivergenceError, SingularFisherError, SingularStepError
-from .._models import Metric, within_range
-from .._network import resting_curvature
-from ._objective import Function, Model, as_objective, flat, moved
-from ._schedules import Rate, check_rate, inverse_time, rates
+from .._errors import SingularStepError
+from .._models import metric_of, within_range
+from .._network import Perceptron, resting_curvature
+from .._objective import Objective
+from .._online import Rule
+from .._status import Code
+from .._tables import coefficient_tables, kernel_edges
+from ._online import Online, Setting
+from ._protocol import Needs
+from ._schedules import PerRun, Rate, as_per_run, check_rate, each_run, inverse_time
 
 _PAPER = inverse_time(1.0)
-_ADVICE = "Lower the rate, or set cap= or damping=. The error's .net is the last network."
+_ADVICE = "Lower the rate, or set cap= or damping=."
+_LARGEST_CORE = 500  # about where conjugate gradients take over
 
 
 class NaturalState(NamedTuple):
@@ -21,14 +30,14 @@ class NaturalState(NamedTuple):
     anchor: Array = None  # (B, d): the parameters at the last refresh
     # Both follow from the anchor: the inverse, and the damping and loss that it was made for.
     inverse: Callable[[Array], Array] | None = None
-    key: tuple[float, int] | None = None
+    key: tuple[PerRun, int] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NaturalState, (self.made, self.anchor)
 
 
 @dataclass(frozen=True)
-class NaturalGradient:
+class NaturalGradient(Online):
     """Online natural gradient, equation (22): θ ← θ − rate·(G + λI)⁻¹∇loss.
 
     G is the exact Fisher matrix for x ~ N(0, I). The inputs are taken as they are, so whiten any
@@ -38,10 +47,10 @@ class NaturalGradient:
 
     Parameters
     ----------
-    rate : float or callable
-        A constant, or a schedule: a function of the update's number t. The default is 1/t.
-    damping : float
-        λ. Without it, a singular G raises `SingularFisherError`.
+    rate : float, array or callable
+        As for `GradientDescent`. The default is 1/t.
+    damping : float or array
+        λ, or one for each network. Without it, a singular G raises `SingularFisherError`.
     cap : float, optional
         A longer step is shortened to this Euclidean length.
     refresh : int
@@ -61,52 +70,98 @@ class NaturalGradient:
 
     rate: Rate = _PAPER
     _: KW_ONLY
-    damping: float = 0.0
+    damping: PerRun = 0.0
     cap: float | None = None
     refresh: int = 1
+
+    needs: ClassVar[Needs] = Needs(fisher=True)
 
     def __post_init__(self) -> None:
         vars(self).update(
             rate=check_rate("rate", self.rate),
-            damping=as_number("damping", self.damping, zero=True),
+            damping=as_per_run("damping", self.damping, zero=True),
             cap=None if self.cap is None else as_number("cap", self.cap),
             refresh=as_count("refresh", self.refresh, least=1),
         )
 
-    def init(self, net: Model) -> Any:
+    def init(self, net: Any) -> Any:
         """The state before the first refresh."""
         return NaturalState()
 
-    @on_device
-    def update(self, net: Model, state: Any, objective: Function) -> tuple[Model, Any]:
-        """One step."""
-        objective, backend = as_objective(objective), net.backend
-        made, anchor, inverse, key = state
-        gradient, due = objective.evaluate(net).gradient, made % self.refresh == 0
-        anchor = flat(net) if due else anchor
-        if due or key != (self.damping, objective.loss):
-            inverse = self._inverse(net, net.with_flat(anchor), objective.loss, made)
-        direction = inverse(backend.cast(gradient)[:, None, :])[:, 0, :]
-        net = moved(net, direction, float(rates("rate", self.rate, made, 1)[0]), self.cap)
-        return net, NaturalState(made + 1, anchor, inverse, (self.damping, objective.loss))
+    def _cap(self) -> float | None:
+        return self.cap
 
-    def _inverse(self, net: Model, at: Model, loss: int, made: int) -> Callable[[Array], Array]:
-        backend, layout = net.backend, net.layout
+    def _direction(self, net: Any, state: Any, objective: Objective) -> tuple[Array, Any]:
+        (made, anchor, inverse, key), gradient = state, objective.evaluate(net).gradient
+        if made % self.refresh == 0:
+            anchor, key = net.flat, None
+        if key != (self.damping, objective.loss):
+            inverse = self._inverse(net, net.with_flat(anchor), objective, made)
+        direction = inverse(net.backend.cast(gradient)[:, None, :])[:, 0, :]
+        return direction, NaturalState(made + 1, anchor, inverse, (self.damping, objective.loss))
+
+    def _inverse(
+        self, net: Any, at: Any, objective: Objective, made: int
+    ) -> Callable[[Array], Array]:
+        backend, layout, loss = net.backend, net.layout, objective.loss
         if made and not backend.all_true([sound := within_range(at)])[0]:
             where = layout.locate(int(backend.read(sound).argmin()))
-            message = f"Training diverged at step {made}{where}: a unit's weights are huge. "
-            raise DivergenceError(message + _ADVICE, made, net)
-        try:
-            metric = Metric(at, loss, resting_curvature(loss, layout.p))
-            return metric.inverse(backend.zeros((layout.count,)) + self.damping, self.refresh)
-        except SingularFisherError as error:
-            cause = str(error).replace("to solve or inverse", "to NaturalGradient")
-            if not made:
-                raise SingularFisherError(cause) from None
-            message = f"Training diverged, or met a singularity, at step {made}. {cause} "
-            raise SingularStepError(message + _ADVICE, made, net) from None
-        except ValueError as error:
-            if not made or type(error) is not ValueError:
-                raise
-            message = f"Training diverged at step {made}. {error} "
-            raise DivergenceError(message + _ADVICE, made, net) from None
+            raise objective.diverged(made, where, f"a unit's weights are huge. {_ADVICE}", net)
+        metric = metric_of(at, resting_curvature(loss, layout.p) ** -0.5, loss)
+        damping = backend.put(each_run("damping", self.damping, layout))
+        inverse, status = metric.inverse(damping, self.refresh)
+        if made and status.worst > Code.UNFINISHED:
+            finding = (
+                f"it has no next step. {status.sentence(layout, damping_to='NaturalGradient')}"
+            )
+            kind = (SingularStepError,) if status.worst <= Code.INDEFINITE else ()
+            raise objective.diverged(made, "", f"{finding} {_ADVICE}", net, *kind)
+        status.report(layout, damping_to="NaturalGradient")
+        return inverse
+
+    def __rule__(self, state: Any, setting: Setting) -> Rule | None:
+        net, layout, m = setting.net, setting.net.layout, setting.net.layout.m
+        core, period = layout.with_inputs(min(layout.n, m)), min(self.refresh, 2**53)
+        if (panels := kernel_edges(net.activation, net.parts.W, net.parts.b)) is None:
+            return None
+        (table, reach), name, seconds, refresh = panels, "natural", 1e-9 * core.d**2, 0.0
+        if _is_lone(net, setting.loss):
+            table, name = _polynomials(net.activation), "unit"
+        else:
+            # The integrals of sharp units take a hundred times longer than others, and a run may
+            # come to them at any time. A tenth of that worst case bounds a call at half a second.
+            # erf has closed forms, which nearly always serve.
+            refresh = (2e-6 if net.activation == "erf" else 1e-4) * m * m + 1e-10 * core.d**3
+        anchor = net.flat if state.anchor is None else state.anchor
+        return self._compiled(
+            state,
+            setting,
+            each_run("damping", self.damping, layout),
+            *(period, resting_curvature(setting.loss, layout.p), setting.least * core.d, reach),
+            name=name,
+            table=table,
+            memory=anchor if period > 1 else None,
+            state=lambda made, anchor, before: NaturalState(made, anchor if period > 1 else before),
+            isotropic=True,
+            period=period,
+            seconds=seconds + refresh / period,
+            seconds_an_input=5e-10 * m * (3 + m / 2 + 5 * m / period),
+            quick=max(core.d, m * m // 4) <= _LARGEST_CORE,
+        )
+
+
+def _is_lone(net: Perceptron, loss: int) -> bool:
+    """Whether it is one built-in unit with no threshold, whose weights alone are trained."""
+    lone = (net.layout.m, net.layout.trained) == (1, ("W",)) and loss != spec.SOFTMAX
+    return lone and isinstance(net.activation, str) and net.backend.all_true([net.parts.b == 0])[0]
+
+
+@functools.cache
+def _polynomials(activation: str) -> jobs.Floats:
+    """d₁ and d₂ at b = 0, as the kernels' rule for one unit reads them."""
+    t = np.polynomial.chebyshev.chebpts1(spec.TERMS)
+    place = 1 + (np.arange(spec.PANELS)[:, None] + (t + 1) / 2) / spec.PANELS
+    s = (2.0 ** np.arange(spec.OCTAVES)[:, None, None] * place - 1).reshape(-1, 1) / spec.STRETCH
+    units = coefficient_tables(activation, NUMPY, s, 0 * s, np.ones((len(s), 1, 1))).units
+    values = units[:, 0, [spec.GG, spec.GGZZ]].reshape(-1, spec.TERMS, 2)
+    return np.linalg.solve(np.vander(t), values).ravel()

@@ -1,17 +1,14 @@
 """One damped step of the default optimizer, by the sample-free matrix or by the data's own."""
 
-import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._backend import Array
 from .._checks import fits
 from .._inputs import emphasised
 from .._linalg import ConjugateGradients, Factor
-from .._models import Metric
-from .._network import Evaluation, Perceptron, Tangent
-from .._network._data import forward
-from ._objective import Model, Objective, Table, flat
+from .._network import Evaluation, Perceptron, forward
+from .._objective import Table
 
 _LEAST_CURVATURE = 1e-30
 # The data's matrix is formed if that takes few flops, or no more than an iteration would.
@@ -29,41 +26,28 @@ class Step(NamedTuple):
 class Newton:
     """Solves (H + diag(ridge) + λI)δ = gradient at one network, for any λ.
 
-    Here H is either matrix. Each is made when first needed, and serves again after a refusal.
+    Here H is either matrix. The objective keeps each, so that it serves again after a refusal.
     """
 
-    def __init__(self, net: Model, objective: Objective, answer: Evaluation) -> None:
-        self._net, self._objective, self.backend = net, objective, net.backend
+    def __init__(self, net: Any, objective: Any, answer: Evaluation) -> None:
+        self.net, self.objective, self.backend = net, objective, net.backend
         self._curvature = answer.curvature
-
-    @functools.cached_property
-    def _metric(self) -> Metric:
-        return Metric(self._net, self._objective.loss)
-
-    @functools.cached_property
-    def _tangent(self) -> Tangent:
-        assert isinstance(self._objective, Table)
-        net = self._net
-        return Tangent(self._objective.data, net.parts, net.activation, net.layout)
-
-    @functools.cached_property
-    def _dense(self) -> Array:
-        return self._tangent.dense()
 
     def _sample_free(
         self, damping: Array, ridge: Array, vectors: int
     ) -> tuple[Callable[[Array], Array], Array]:
         """A product with roughly that inverse and, given `ridge`, its matrix's diagonal."""
         backend, xp, gain = self.backend, self.backend.xp, 1.0 + 0 * damping
+        metric = self.objective.metric(self.net)
         if self._curvature is not None:
             gain = backend.at_least(backend.cast(self._curvature), _LEAST_CURVATURE)
         if ridge is None:
-            solve = self._metric.rough_inverse(damping / gain, vectors)
+            solve = metric.rough_inverse(damping / gain, vectors)
             return lambda V: backend.cast(solve(V)) / gain[:, None, None], None
         # Only a multiple of I keeps the structure. Scaling makes up the diagonal for the rest.
         even = xp.min(xp.where(ridge > 0, ridge, xp.max(ridge, axis=-1, keepdims=True)), axis=-1)
-        solve = self._metric.rough_inverse((damping + even) / gain, vectors)
-        sizes = gain[:, None] * self._metric.sizes() + (damping + even)[:, None]
+        solve = metric.rough_inverse((damping + even) / gain, vectors)
+        sizes = gain[:, None] * metric.sizes() + (damping + even)[:, None]
         wanted = sizes + backend.at_least(ridge - even[:, None], 0.0)
         scale = xp.sqrt(sizes / wanted / gain[:, None])[:, None, :]
         return lambda V: backend.cast(solve(V * scale)) * scale, wanted
@@ -72,7 +56,7 @@ class Newton:
         xp, V = self.backend.xp, gradient[:, None, :]
         if not count:
             return Step(solve(V)[:, 0, :])
-        V = xp.concat([V, self._tangent.probes(_PROBES)], axis=1)
+        V = xp.concat([V, self.objective.tangent(self.net).probes(_PROBES)], axis=1)
         X = solve(V)
         return Step(X[:, 0, :], xp.sum(V[:, 1:, :] * X[:, 1:, :], axis=(1, 2)) / _PROBES)
 
@@ -81,13 +65,13 @@ class Newton:
         return self._with_probes(solve, gradient, count)
 
     def by_data(self, gradient: Array, damping: Array, ridge: Array, count: bool) -> Step:
-        assert isinstance(self._objective, Table)
-        backend, xp, layout = self.backend, self.backend.xp, self._net.layout
+        tangent = self.objective.tangent(self.net)
+        backend, xp, layout = self.backend, self.backend.xp, self.net.layout
         ridge = 0 * gradient if ridge is None else ridge
         d, diagonal = layout.d, ridge + damping[:, None]
-        flops = (self._objective.rows * layout.p + 3 * d) * d * d
+        flops = (self.objective.rows * layout.p + 3 * d) * d * d
         if (flops <= _FEW_FLOPS or layout.p * d <= _SMALL) and fits((layout.count, d, d)):
-            H = self._dense + ridge[:, None, :] * backend.eye(d)
+            H = tangent.dense + ridge[:, None, :] * backend.eye(d)
             factor = Factor.of(backend, H, xp.linalg.diagonal(H), damping, 1)
             change = factor.solve(gradient[:, None, :])[:, 0, :]
             if not count:
@@ -102,7 +86,7 @@ class Newton:
         precondition, sizes = self._sample_free(damping, ridge, _CG_STEPS * (1 + _PROBES * count))
         iteration = ConjugateGradients(
             backend,
-            lambda V: self._tangent.times(V) + diagonal[:, None, :] * V,
+            lambda V: tangent.times(V) + diagonal[:, None, :] * V,
             precondition,
             backend.unit_scale(sizes),
             1.0 + 0 * damping,
@@ -118,13 +102,8 @@ def refitted(net: Perceptron, table: Table, damping: Array, ridge: Array) -> Per
 
     That brings a step back to the floor of a curved valley. The same pass evaluates the result.
     """
-    backend, xp, layout, parts, data = (
-        net.backend,
-        net.backend.xp,
-        net.layout,
-        net.parts,
-        table.data,
-    )
+    backend, xp, layout, parts = net.backend, net.backend.xp, net.layout, net.parts
+    data = table.data
     slope, hidden, output = forward(parts, net.activation, backend, data.x, data.fixed, slopes=True)
     constant = xp.full_like(output[..., :1], float("c" in layout.trained))
     units, rest = (
@@ -150,7 +129,7 @@ def refitted(net: Perceptron, table: Table, damping: Array, ridge: Array) -> Per
     )
     readout = readout - Factor.of(backend, H, xp.linalg.diagonal(H), damping, 1).solve(gradient)
     net = net.with_parts(parts._replace(a=readout[..., :-1].mT, c=readout[..., -1]), net.dtype)
-    net = net.with_flat(flat(net))  # laid out as a resumed run will have it, to round alike
+    net = net.with_flat(net.flat)  # laid out as a resumed run will have it, to round alike
     known = {"slope": slope, "hidden": hidden}
     table.remember(net, data.evaluate(net.parts, net.activation, layout, units=known))
     return net

@@ -9,9 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._checks import as_number
+from .._backend import NUMPY, backend_of
+from .._checks import as_floats, as_number
+from .._network import Layout
 
-Rate = float | Callable[[int], float]
+# An array is kept as nested tuples, so that optimizers stay immutable, and can be compared.
+PerRun = float | Any
+Rate = PerRun | Callable[[int], float]
 
 
 class _Formula(ABC):
@@ -21,7 +25,7 @@ class _Formula(ABC):
     def _at(self, t: Any) -> Any: ...
 
     def __call__(self, t: Any) -> Any:
-        t = np.asarray(t, dtype=np.float64)
+        t = NUMPY.cast(as_floats("t", t, NUMPY, np.float64))
         if not (t >= 1).all():
             raise ValueError(f"Updates count from t = 1; got t = {t.min():g}.")
         return self._at(t)
@@ -84,10 +88,43 @@ def search_then_converge(eta: float, c: float, tau: float = 1.0) -> Callable[[An
     return _SearchThenConverge(as_number("eta", eta), as_number("c", c), as_number("tau", tau))
 
 
-def check_rate(name: str, rate: Any) -> Rate:
+def as_fraction(name: str, value: Any) -> float:
+    if (number := as_number(name, value, zero=True)) >= 1:
+        raise ValueError(f"{name} must be below 1, got {number}.")
+    return number
+
+
+def as_per_run(name: str, value: Any, *, zero: bool = False) -> PerRun:
+    """A number, or an array of them as nested tuples."""
+    backend = backend_of(value)
+    if backend is None and not (hasattr(value, "__len__") and not isinstance(value, str)):
+        return as_number(name, value, zero=zero)
+    backend = backend or NUMPY
+
+    def nested(entry: Any) -> Any:
+        listed = isinstance(entry, list)
+        return tuple(map(nested, entry)) if listed else as_number(name, entry, zero=zero)
+
+    with backend.scope():
+        return nested(backend.read(as_floats(name, value, backend, backend.xp.float64)).tolist())
+
+
+def each_run(name: str, value: PerRun, layout: Layout) -> NDArray[np.float64]:
+    """What `as_per_run` gave, as (B,). An axis of length 1 stands for the whole of the batch's."""
+    array = np.array(value, np.float64)
+    lengths = zip(array.shape, layout.batch, strict=False)
+    if array.ndim not in (0, len(layout.batch)) or any(x not in (1, y) for x, y in lengths):
+        raise ValueError(
+            f"{name} must be a number, or have one entry for each network of the batch, whose "
+            f"shape is {layout.batch}; got shape {array.shape}. Give a start for each run."
+        )
+    return np.full(layout.batch, array).ravel()
+
+
+def check_rate(name: str, rate: Any, number: Callable[[str, Any], Any] = as_per_run) -> Rate:
     if rate is inverse_time or rate is search_then_converge:
         raise TypeError(f"{name} needs a schedule, so call {rate.__name__}(...) to make one.")
-    return rate if callable(rate) else as_number(name, rate)
+    return rate if callable(rate) else number(name, rate)
 
 
 def _asked(name: str, rate: Callable[[int], Any], t: int) -> float:
@@ -99,9 +136,9 @@ def _asked(name: str, rate: Callable[[int], Any], t: int) -> float:
 
 
 def rates(name: str, rate: Rate, made: int, count: int) -> NDArray[np.float64]:
-    """Its values for the `count` updates that follow the first `made`."""
+    """Its values for the `count` updates that follow the first `made`; 1 for rates by run."""
     if not callable(rate):
-        return np.full(count, rate)
+        return np.full(count, 1.0 if isinstance(rate, tuple) else rate)
     if isinstance(rate, _Formula):
-        return np.asarray(rate._at(np.arange(made + 1.0, made + count + 1)))
+        return np.asarray(rate(np.arange(made + 1.0, made + count + 1)))
     return np.array([_asked(name, rate, t) for t in range(made + 1, made + count + 1)])

@@ -1,20 +1,17 @@
 """Let the optimizers and the training loop of networks learn any model."""
 
-import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from .._backend import Array
+from .._backend import Array, Backend
 from .._errors import DivergenceError
+from .._models import DenseMetric, metric_of
 from .._network import Evaluation
-from .._train import TrainResult
-from .._train._result import State
-from .._train._run import _WINDOW, _WORSE_ONLINE, Plan, Run, _reason, per_network
-from .._train._train import make_plan, wants_whole_table
+from .._objective import Objective
+from .._train import Criterion, Plan, TrainResult, on_table
 from ..optim import Optimizer
-from ..optim._objective import Examples
 from ._arrays import EPS, export, picked
 from ._family import Family
 from ._model import Model, family_of
@@ -65,25 +62,54 @@ class _Point(Place):
         theta[outside] = self.start[outside]
         return theta
 
-    def _information(self, noise_std: float) -> tuple[Array, Array]:
-        metric = self.with_flat(self.inside).information().metric()
-        return metric.matrices, metric.terms
+
+@metric_of.register
+def _(point: _Point, noise_std: Any = 1.0, loss: int = 0) -> DenseMetric:
+    return point.with_flat(point.inside).information().metric()
 
 
-class _Likelihood(Examples):
-    """The mean of −log p. It is infinite outside the domain, so a trial step there is refused."""
+class _Likelihood(Objective, Criterion):
+    """The mean of −log p. It is infinite outside the domain, so a trial step there is refused.
 
-    dtype = np.dtype(np.float64)
+    It has no natural zero and may be negative, so its changes count in nats.
+    """
 
-    def __init__(self, data: Array) -> None:
-        self._data, self.rows = data, data.shape[1]
-        self._chosen: Array = None
-        self.faults: dict[int, str] = {}  # of the last evaluation; minibatches share it
+    members, unit = "runs", "nats"
+
+    def __init__(self, data: Array, chosen: Array = None) -> None:
+        super().__init__()
+        self._data, self._chosen, self.rows = (
+            data,
+            chosen,
+            (data if chosen is None else chosen).shape[1],
+        )
+        self._fault: str | None = None  # of the last evaluation
 
     def take(self, rows: Array) -> "_Likelihood":
-        some = copy.copy(self)
-        some._chosen, some.rows, some._net = rows, rows.shape[1], None
-        return some
+        return _Likelihood(self._data, rows)
+
+    def slack(self, tol: float, loss: Array) -> float:
+        return tol
+
+    def ceiling(self, backend: Backend, first: Array, online: bool) -> Array:
+        return first + (_RISE_ONLINE if online else _RISE)
+
+    def obstacles(self, point: _Point, runs: list[int], tol: float) -> dict[int, str]:
+        return {run: words for run in runs if (words := self._obstacle(point, run, tol))}
+
+    def diverged(
+        self, step: int, where: str, finding: str, last: Any, kind: Any = DivergenceError
+    ) -> DivergenceError:
+        cause = (
+            f"Step {step}{self._fault}"
+            if self._fault
+            else f"Training diverged at step {step}{where}: {finding}"
+        )
+        error: DivergenceError = kind(
+            f"{cause} The error's .parameters are the last valid ones.", step, last.parameters
+        )
+        vars(error)["parameters"] = error.net
+        return error
 
     def _view(self, model: Family, theta: Array, runs: slice = _ALL) -> tuple[Array, Any]:
         data, rows = (
@@ -97,7 +123,7 @@ class _Likelihood(Examples):
         gradient = -picked(model.score(theta, data), at).mean(axis=1) if slopes else None
         return Evaluation(loss, None, gradient)
 
-    def _evaluate(self, net: _Point, slopes: bool) -> Evaluation:
+    def measure(self, net: _Point, slopes: bool) -> Evaluation:
         model, theta, faults = net.family, net.inside, dict(net.faults)
         try:
             answer = self._means(model, theta, slopes)
@@ -112,8 +138,10 @@ class _Likelihood(Examples):
                 except ValueError as error:
                     faults[i] = str(error)
         answer.loss[~np.isfinite(answer.loss)] = answer.loss[list(faults)] = np.inf
-        self.faults.clear()
-        self.faults.update(faults)
+        self._fault = None
+        for index, fault in list(faults.items())[:1]:
+            where = net.layout.locate(index)
+            self._fault = f"{where} left the model's domain: {fault} Lower the rate, or set cap=."
         return answer
 
     def scores(self, net: _Point) -> Array:
@@ -125,7 +153,7 @@ class _Likelihood(Examples):
         rows = rows.reshape(len(theta), -1, theta.shape[1])
         return np.linalg.qr(rows, mode="r") if rows.shape[1] > rows.shape[2] else rows
 
-    def obstacle(self, net: _Point, run: int, tol: float) -> str | None:
+    def _obstacle(self, net: _Point, run: int, tol: float) -> str | None:
         """Why a run whose loss is flat is not at a minimum, by a Newton step in each parameter."""
         model, theta = net.family, net.flat[run : run + 1]
         data = self._data[run : run + 1] if len(self._data) > 1 else self._data
@@ -155,52 +183,14 @@ class _Likelihood(Examples):
         return stall
 
 
-class _Run(Run):
-    """−log p has no natural zero and may be negative, so its changes count in nats."""
-
-    def __init__(self, net: _Point, plan: Plan, state: State | None, examples: _Likelihood) -> None:
-        super().__init__(net, plan, state)
-        self._examples = examples
-        self._stuck: dict[int, str] = {}
-
-    def _judge(self) -> None:
-        recent, learner, tol = self._recent(len(self._losses)), self._learner, self._plan.tol
-        if len(recent) > _WINDOW and tol > 0:
-            still = np.ptp(recent, axis=0) <= tol
-            for run in np.flatnonzero(still & ~learner.done).tolist():
-                if obstacle := self._examples.obstacle(learner.net, run, tol):
-                    self._stuck[run] = obstacle
-            learner.done = still
-
-    def _result(self, interruption: str | None) -> TrainResult:
-        result, plan, layout = super()._result(interruption), self._plan, self._learner.net.layout
-        assert result.state is not None
-        rise = _RISE_ONLINE if self._worse == _WORSE_ONLINE else _RISE
-        worse = result.loss[-1].reshape(-1) > result.state.first + rise
-        converged = self._learner.done & ~worse
-        converged[list(self._stuck)] = False
-        reason = _reason(int(converged.sum()), int(worse.sum()), len(worse), plan.tol, plan.epochs)
-        if interruption:
-            reason = result.reason
-        elif self._stuck and not worse.any():
-            run, count = min(self._stuck), f" in {len(self._stuck)} of {len(worse)} runs, first"
-            reason = f"Stuck{count if layout.batch else ''}{layout.locate(run)}: {self._stuck[run]}"
-        return replace(result, converged=per_network(result.net, converged), reason=reason)
-
-
 def _result(result: TrainResult) -> LearnResult:
     return LearnResult(
         parameters=result.net.parameters,
         loss=result.loss,
         converged=result.converged,
-        reason=_reworded(result.reason).replace("of its value ", ""),
+        reason=result.reason,
         state=result.state,
     )
-
-
-def _reworded(text: str) -> str:
-    kept = text.partition("The error's .net")[0].replace("networks", "runs")
-    return kept + "The error's .parameters are the last valid ones." * ("error's .net" in text)
 
 
 def learn(
@@ -259,25 +249,20 @@ def learn(
     if not (examples.rows and len(at.flat)):
         raise ValueError("theta and data must not be empty. Pass a start, and some examples.")
     start = _Point(at.family, theta := at.flat.copy(), at.layout, theta)
-    plan, resumed = make_plan(
-        start, optimizer, batch_size, epochs, tol, shuffle, rng, state, progress, streamed=False
+    plan = Plan.checked(
+        start,
+        examples.rows,
+        optimizer=optimizer,
+        batch_size=batch_size,
+        epochs=epochs,
+        tol=tol,
+        shuffle=shuffle,
+        rng=rng,
+        state=state,
+        progress=progress,
     )
-    whole = wants_whole_table(plan, examples.rows)
     with np.errstate(all="ignore"):
-        export("The loss at the start", examples.evaluate(start, slopes=whole).loss, axes=0)
-    run = _Run(start, plan, resumed, examples)
-    try:
-        return _result(run.finish(lambda: run.on_table(examples)))
-    except (Exception, KeyboardInterrupt) as error:
-        if "result" in vars(error):
-            vars(error)["result"] = _result(vars(error)["result"])
-        if isinstance(error, DivergenceError):
-            message = str(error)
-            for index, fault in list(examples.faults.items())[:1]:
-                message = (
-                    f"Step {error.step}{start.layout.locate(index)} left the model's domain: "
-                    f"{fault} Lower the rate, or set cap=. The error's .net"
-                )
-            error.args, error.net = (_reworded(message),), error.net.parameters
-            vars(error)["parameters"] = error.net
-        raise
+        loss = examples.evaluate(start, slopes=plan.needs.whole_table).loss
+    export("The loss at the start", loss, axes=0)
+    result: LearnResult = on_table(start, examples, plan, _result, examples)
+    return result

@@ -35,7 +35,7 @@ def test_the_datas_matrix(arrays, loss, frozen):
             *map(arrays.put, (x, z)), net.layout, net.backend, net.dtype, check_loss(loss, 3)
         )
         tangent = Tangent(data.weighted(arrays.put(weights), (7,)), net.parts, "tanh", net.layout)
-        assert_close(arrays.get(tangent.dense())[0], H, 1e-14)
+        assert_close(arrays.get(tangent.dense)[0], H, 1e-14)
         assert_close(arrays.get(tangent.times(arrays.put(np.eye(len(H))[None])))[0], H, 1e-14)
         probes = arrays.get(tangent.probes(4000))[0]
     assert_close(probes.T @ probes / 4000, H, 4 * (2 / 4000) ** 0.5)

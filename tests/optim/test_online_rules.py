@@ -10,7 +10,6 @@ from scipy.optimize import minimize
 from scipy.special import expit, softmax
 
 import ngd_xp as ngd
-from ngd_xp._train import _compiled
 from ngd_xp.optim import (
     AdaptiveNaturalGradient,
     GradientDescent,
@@ -18,7 +17,8 @@ from ngd_xp.optim import (
     inverse_time,
     search_then_converge,
 )
-from ngd_xp_kernels.online import natural
+from ngd_xp.optim._natural import _polynomials
+from ngd_xp_kernels.online.rules import unit
 from tests.problems import MODELS, assert_close, build, draw, member, two_units
 from tests.reference import activations, learning, quadrature
 
@@ -90,7 +90,9 @@ def expected(rule, name, loss, size):
 def test_follows_its_equation(arrays, monkeypatch, rule, name, loss, size):
     optimizer, (x, z, theta, seen) = RULES[rule][0], expected(rule, name, loss, size)
     if arrays.name == "numpy":  # the compiled loop must make every update
-        monkeypatch.setattr(type(optimizer), "update", lambda *args: pytest.fail("not compiled"))
+        monkeypatch.setattr(
+            type(optimizer), "_direction", lambda *args: pytest.fail("not compiled")
+        )
     net, stream = (
         build(arrays, NETWORKS[name][0], **NETWORKS[name][1]),
         [[*map(arrays.put, (x, z))]],
@@ -130,12 +132,11 @@ def test_the_default_is_the_papers_rule():
     "activation", ["tanh", "bipolar", "logistic", "erf", "relu", "softplus", "gelu"]
 )
 def test_one_units_polynomials_match_the_integrals(activation):
-    polynomials = _compiled._polynomials(activation)
     for norm in (1e-9, 0.03, 0.11, 0.4, 1.0, 3.356, 29.0):
-        alpha, beta = natural.one_unit(0, polynomials, 1.0, 0.0, np.array([norm, 0.0]))
+        found = unit.integrals(0, _polynomials(activation), norm**2)
         slopes = quadrature.pair_moments(activations.resolve(activation), norm, 0, norm, 0, 0)[1, 1]
         expected = [slopes[0, 0], slopes[2, 0]]
-        assert_allclose([1 / alpha, 1 / (alpha + beta * norm**2)], expected, rtol=1e-12)
+        assert_allclose(found, expected, rtol=1e-12)
 
 
 def test_training_in_angles(arrays):

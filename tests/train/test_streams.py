@@ -11,7 +11,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ngd_xp as ngd
-from ngd_xp._train import _compiled
 from ngd_xp.optim import AdaptiveNaturalGradient, GradientDescent, NaturalGradient, inverse_time
 from tests.problems import assert_close, build, draw
 from tests.train.test_train import mean_loss, problem
@@ -86,7 +85,7 @@ def test_the_cuts_of_a_stream_do_not_matter(optimizer, monkeypatch):
     assert whole.loss[-1] == pytest.approx(mean_loss(whole.net, x, z))
     stream = [(x[:0], z[:0]), *pieces(np.asfortranarray(x), z, 11)]
     first = fit(net, iter(stream))
-    monkeypatch.setattr(_compiled, "_NETWORK_SECONDS", 0)  # nor do those between compiled calls
+    monkeypatch.setattr("ngd_xp._online._rule._RUN_SECONDS", 0)  # nor do those between calls
     for result in (fit(net, stream, epochs=2), fit(first.net, stream, state=first.state)):
         assert_array_equal(result.net.parameters, whole.net.parameters)
     assert first.loss[0] == pytest.approx(mean_loss(net, x[:11], z[:11]))
@@ -157,11 +156,11 @@ def test_a_long_epoch_returns_to_python_where_ctrl_c_is_seen(optimizer, monkeypa
     student, x, z = problem(draw(3, 2), rows=1_000_000)
     asked = []
 
-    def interrupted(rule, seconds, lesson, *rest):
-        asked.append(len(lesson.rates))
+    def interrupted(*arguments, job):
+        asked.append(len(job.schedules))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_compiled.online_kernels(), "run", interrupted)
+    monkeypatch.setattr("ngd_xp._online._rule.run_loop", interrupted)
     with pytest.raises(KeyboardInterrupt):
         ngd.train(ngd.Perceptron(**student), x, z, optimizer=optimizer, batch_size=1, shuffle=False)
     assert 0 < asked[0] < len(x) / 2

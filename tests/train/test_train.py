@@ -1,5 +1,6 @@
 """The training loop and its optimizers."""
 
+import io
 import pickle
 
 import numpy as np
@@ -252,15 +253,47 @@ def test_an_optimizer_of_ones_own():
     assert_array_equal(result.net.W, [[0.5 * 0.75]])
 
 
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class Notebook(io.StringIO):
+    __module__ = "ipykernel.iostream"
+
+
 @pytest.mark.parametrize(
-    ("progress", "quiet_seconds", "shown"),
-    [(True, 1e9, True), (False, 0, False), (None, 0, True), (None, 1e9, False)],
+    ("progress", "quiet_seconds", "stream", "shown"),
+    [
+        (True, 1e9, io.StringIO, True),
+        (False, 0, Terminal, False),
+        (None, 0, Terminal, True),
+        (None, 0, Notebook, True),
+        (None, 0, io.StringIO, False),
+        (None, 1e9, Terminal, False),
+    ],
 )
-def test_progress_bar(capsys, monkeypatch, progress, quiet_seconds, shown):
-    monkeypatch.setattr("ngd_xp._train._progress._QUIET_SECONDS", quiet_seconds)
+def test_progress_bar(monkeypatch, progress, quiet_seconds, stream, shown):
+    monkeypatch.setattr("ngd_xp._progress._QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setattr("sys.stderr", stream := stream())
     student, x, z = problem(draw(3, 2))
     ngd.train(ngd.Perceptron(**student), x, z, epochs=3, progress=progress)
-    assert ("/3" in capsys.readouterr().err) == shown
+    assert ("/3" in stream.getvalue()) == shown
+
+
+@pytest.mark.parametrize("progress", [True, None])
+@pytest.mark.parametrize(
+    ("name", "closed"), [("stderr", False), ("stderr", True), ("stdout", True)]
+)
+def test_training_needs_no_open_stream(monkeypatch, progress, name, closed):
+    stream = Terminal()
+    stream.close()
+    student, x, z = problem(draw(3, 2))
+    with monkeypatch.context() as patch:
+        patch.setattr("ngd_xp._progress._QUIET_SECONDS", 0)
+        patch.setattr(f"sys.{name}", stream if closed else None)
+        result = ngd.train(ngd.Perceptron(**student), x, z, epochs=3, progress=progress)
+    assert len(result.loss) == 4
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,35 @@
-"""The built-in activations at one point. They stand in `spec`, beside their kinds."""
+"""An activation at one point. The built-in ones stand in `spec`, beside their kinds.
 
-from numba.extending import register_jitable
+A user's own has a negative kind: minus the address of a compiled function of type `FOREIGN`.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, register_jitable
 
 from .. import spec
 
+FOREIGN = types.UniTuple(types.float64, 2)(types.float64)
+
 hermite = register_jitable(spec.hermite)
-activate = register_jitable(spec.activate)
+_built_in = register_jitable(forceinline=False)(spec.activate)
+
+
+@intrinsic
+def _call(typing: Any, address: Any, h: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pair = context.get_value_type(FOREIGN.return_type)
+        if "nvptx" in builder.module.triple:  # no device is given such a kind
+            return pair(None)
+        pointer = ir.FunctionType(pair, [ir.DoubleType()]).as_pointer()
+        return builder.call(builder.inttoptr(arguments[0], pointer), [arguments[1]])
+
+    return FOREIGN.return_type(types.int64, types.float64), build
+
+
+@register_jitable(forceinline=True)
+def activate(kind: int, h: float) -> tuple[float, float]:
+    """φ(h) and φ′(h)."""
+    return _call(-kind, h) if kind < 0 else _built_in(kind, h)  # type: ignore[no-any-return]

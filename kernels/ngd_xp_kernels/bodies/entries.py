@@ -87,5 +87,15 @@ def bias(
 
 
 @register_jitable(forceinline=True)
-def unit_scale(size: float) -> float:
-    return 1.0 if size < VANISHED else 1 / math.sqrt(size)
+def equilibrate(
+    A: Floats, sizes: Floats, damping: float, shift: float, out: Floats, scale: Floats
+) -> None:
+    """Write S(A + λI)S + shift·I, and the diagonal of S = (sizes + λ)^(−½). In place will do."""
+    for i in range(len(A)):
+        size = sizes[i] + damping
+        scale[i] = 1.0 if size < VANISHED else 1 / math.sqrt(size)
+    for i in range(len(A)):
+        own = scale[i]
+        for j in range(len(A)):
+            out[i, j] = A[i, j] * own * scale[j]
+        out[i, i] += damping * own * own + shift

@@ -62,6 +62,20 @@ def four_of_column(A: Floats, i: int, j: int) -> None:
         A[row, jj], A[jj, row] = (A[row, jj] - total) * over, 0.0
 
 
+@register_jitable
+def factor(A: Floats, size: int) -> bool:
+    """The leading `size` rows as one block, in one thread. Return whether every pivot was sound."""
+    positive = True
+    for j in range(size):  # a Schur complement's column is formed when due
+        positive &= pivot(A, j, 0)
+        odd = j + 1 + (size - j - 1) % 4
+        for i in range(j + 1, odd):
+            column(A, i, j, 0)
+        for i in range(odd, size, 4):
+            four_of_column(A, i, j)
+    return positive
+
+
 @register_jitable(fastmath={"reassoc", "contract"})
 def forward(L: Floats, v: Floats) -> None:
     """Replace v by L⁻¹v."""

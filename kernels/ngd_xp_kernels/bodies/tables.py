@@ -1,6 +1,7 @@
 """Scalar bodies of the coefficient tables: one unit, one pair by series, one pair on its plane.
 
-`kind` names a built-in activation, and `edges` lists the values of h at which its panels end.
+`kind` names an activation, and `edges` lists the values of h at which its panels end. It has 0,
+and any other kink stands twice.
 A unit is its norm `s` and threshold `b`. `out` is one network's tables, (TABLES, m, m).
 """
 
@@ -188,7 +189,7 @@ def diagonal(s: float, moments: Floats, out: Floats, i: int) -> None:
 
 
 @register_jitable
-def _store_symmetric(
+def store_symmetric(
     out: Floats, i: int, j: int, t00: float, t11: float, ss: float, sd: float, dd: float
 ) -> None:
     out[T00, i, j] = out[T00, j, i] = t00
@@ -236,7 +237,7 @@ def series(
         fi, fj = s[i] * gi * _OVER_ROOTS[k + 1], s[j] * gj * _OVER_ROOTS[k + 1]
         power *= rho
     ss, sd, dd = from_series(t31, t22, t13)
-    _store_symmetric(out, i, j, t00, t11, ss, sd, dd)
+    store_symmetric(out, i, j, t00, t11, ss, sd, dd)
     out[T10, i, j], out[T10, j, i] = t10, t01
     out[T20, i, j], out[T20, j, i] = t20, t02
     out[T21, i, j], out[T21, j, i] = t21, t12
@@ -306,8 +307,10 @@ def plane_sums(
     while start < reach:
         end = _panel_end(start, min(start + width, reach), edges, s[i], b[i])
         end = _panel_end(start, end, edges, s[j] * rho, b[j])
-        if sigma > 0:  # the mean over y blurs unit j's bend at h = 0 by σ
-            end = _panel_end(start, end, CROSS_EDGES, rho / sigma, b[j] / (s[j] * sigma))
+        for k in range(len(edges) if sigma > 0 else 0):  # the mean over y blurs j's bends by σ
+            if edges[k] == 0 or (k and edges[k] == edges[k - 1]):
+                offset = (b[j] - edges[k]) / (s[j] * sigma)
+                end = _panel_end(start, end, CROSS_EDGES, rho / sigma, offset)
         while node < ORDER:
             q, node = node, node + lanes
             z = start + (end - start) * NODES[q]
@@ -346,7 +349,7 @@ def plane_entries(s: Floats, directions: Floats, sums: Floats, out: Floats, i: i
     ggz, ggy, ggzz, ggzy, ggyy = sums[6], sums[7], sums[8], sums[9], sums[10]
     over_c, over_e = (1 / c if c > 0 else 0.0), (1 / e if e > 0 else 0.0)
     t21, t12, ss, sd, dd = from_plane(c, e, over_c, over_e, ggz, ggy, ggzz, ggzy, ggyy)
-    _store_symmetric(out, i, j, ff, gg, ss, sd, dd)
+    store_symmetric(out, i, j, ff, gg, ss, sd, dd)
     out[T10, i, j], out[T10, j, i] = gf, fg
     out[T20, i, j], out[T20, j, i] = gfz - rho * s[j] * gg, fgz - rho * s[i] * gg
     out[T21, i, j], out[T21, j, i] = t21, t12

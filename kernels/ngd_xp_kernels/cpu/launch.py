@@ -30,13 +30,13 @@ def source_stamp(*folders: str) -> str:
     return digest.hexdigest()
 
 
-def kernel(function: Kernel) -> Kernel:
+def kernel(function: Kernel, **options: Any) -> Kernel:
     """Compile on first use, with a disk cache if any cache folder is writable."""
     compiled: Kernel
     try:
-        compiled = numba.njit(function, nogil=True, error_model="numpy", cache=True)
+        compiled = numba.njit(function, nogil=True, error_model="numpy", cache=True, **options)
     except RuntimeError:
-        compiled = numba.njit(function, nogil=True, error_model="numpy")
+        compiled = numba.njit(function, nogil=True, error_model="numpy", **options)
     return compiled
 
 

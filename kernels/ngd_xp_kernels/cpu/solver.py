@@ -118,27 +118,13 @@ def _build(stamp: str) -> tuple[Kernel, ...]:
     ) -> None:
         _ = stamp
         for net in range(start, stop):
-            for i in range(A.shape[1]):
-                scale[net, i] = entries.unit_scale(sizes[net, i] + damping[net])
-            for i in range(A.shape[1]):
-                own = scale[net, i]
-                for j in range(A.shape[1]):
-                    out[net, i, j] = A[net, i, j] * own * scale[net, j]
-                out[net, i, i] += damping[net] * own * own + shift
+            entries.equilibrate(A[net], sizes[net], damping[net], shift, out[net], scale[net])
 
     @kernel
     def recursion(start: int, stop: int, matrices: Floats, positive: Flags) -> None:
         _ = stamp
-        size = matrices.shape[1]
         for net in range(start, stop):
-            A, positive[net] = matrices[net], True
-            for j in range(size):  # as one block: a Schur complement's column is formed when due
-                positive[net] &= schur.pivot(A, j, 0)
-                odd = j + 1 + (size - j - 1) % 4
-                for i in range(j + 1, odd):
-                    schur.column(A, i, j, 0)
-                for i in range(odd, size, 4):
-                    schur.four_of_column(A, i, j)
+            positive[net] = schur.factor(matrices[net], matrices.shape[1])
 
     @kernel
     def substitution(start: int, stop: int, L: Floats, V: Floats, transposed: bool) -> None:

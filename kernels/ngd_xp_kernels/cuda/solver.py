@@ -1,4 +1,4 @@
-"""CUDA drivers: they choose indices and call the scalar bodies. Only this module imports `cuda`.
+"""CUDA drivers: they choose indices and call the scalar bodies.
 
 Arrays are C-ordered float64 with one leading batch axis. Every kernel strides over its work, so
 any grid is right, and no launch waits for an earlier result.
@@ -36,11 +36,15 @@ class Launcher:
     stream: Any
     least_blocks: int
 
+    def _viewed(self, x: Any) -> Any:
+        if isinstance(x, tuple):
+            return type(x)(*map(self._viewed, x))
+        return x if isinstance(x, int | float) else self.view(x)
+
     def run(self, kernel: Any, blocks: int, threads: int, *arguments: Any) -> None:
         if blocks:
-            views = [x if isinstance(x, int) else self.view(x) for x in arguments]
             grid = min(max(blocks, self.least_blocks), _MOST_BLOCKS)
-            kernel[grid, threads, self.stream](*views)
+            kernel[grid, threads, self.stream](*map(self._viewed, arguments))
 
 
 def launcher(empty: Callable[[tuple[int, ...]], Array], stream: int) -> Launcher:

@@ -1,1 +1,1 @@
-"""Online learning: one step loop, with its feeds and its rules."""
+"""Online learning: one step loop, and the feeds and rules that are bound to it."""

@@ -1,98 +1,88 @@
-"""Scalar bodies of online learning: one network's loss and gradient on a few examples.
-
-`theta` holds all four parts, trained or not, in the order of θ. A direction holds the trained
-ones, from the places in `starts`.
-"""
+"""One network's loss and gradient on a few examples."""
 
 import math
 from typing import NamedTuple
 
-import numpy as np
-from numba.extending import register_jitable
-from numpy.typing import NDArray
-
 from ..bodies.activations import activate
-from ..bodies.entries import Starts
-from ..spec import BINARY, LOGISTIC, SOFTMAX, SQUARED
-
-Floats = NDArray[np.float64]
-Integers = NDArray[np.intp]
+from ..spec import BINARY, LOGISTIC, SOFTMAX, SQUARED, Code
+from .jobs import Floats, Lesson
+from .vectors import add, called, clear, cut, dot, inlined
 
 
-class Lesson(NamedTuple):
-    """A run of updates, which is the same for every network of a batch."""
-
-    activation: int
-    loss: int
-    m: int
-    starts: Starts
-    size: int  # rows in an update; the last may have fewer
-    rates: Floats  # one an update
-    cap: float
-    limit: float  # the largest finite number of the network's dtype
-
-
-class Table(NamedTuple):
+class Examples(NamedTuple):
     x: Floats  # (N, n)
     z: Floats  # (N, p)
     weights: Floats  # (N,), or empty if all are 1
+    rows: Floats  # the numbers of those that this update uses
 
 
 class Work(NamedTuple):
-    hidden: Floats  # (m,)
-    slope: Floats  # (m,)
-    output: Floats  # (p,): f, and then the probabilities
-    error: Floats  # (p,): ∂loss/∂f
+    theta: Floats
+    step: Floats  # (d,): the gradient, whose W stays factored as `deltas` until `expand`
+    rows: Floats  # (size,), for a feed's `Examples`
+    hidden: Floats  # (size, m)
+    slope: Floats  # (size, m)
     deltas: Floats  # (size, m): ∂loss/∂h for each example, over their number
-    step: Floats  # (d,)
+    output: Floats  # (size, p): f, or the probabilities
+    error: Floats  # (p,): ∂loss/∂f
 
 
-@register_jitable
-def workspace(lesson: Lesson, p: int, d: int) -> Work:
-    m = lesson.m
-    deltas = np.empty((lesson.size, m))
-    return Work(np.empty(m), np.empty(m), np.empty(p), np.empty(p), deltas, np.empty(d))
+class Turn(NamedTuple):
+    """What a rule is told of one update of one run."""
+
+    update: int  # how many came before
+    first: bool  # of this call, so the scratch space holds nothing yet
+    rate: float
+    cap: float
+    schedules: Floats  # the values of the rule's other schedules
+    numbers: Floats  # its settings
+    table: Floats  # any constants that it needs
+    memory: Floats  # what it keeps between calls
 
 
-@register_jitable(forceinline=True, fastmath={"reassoc", "contract"})
-def dot(u: Floats, v: Floats) -> float:
-    total = 0.0
-    for k in range(v.shape[0]):
-        total += u[k] * v[k]
-    return total
+@inlined
+def workspace(lesson: Lesson, pool: Floats) -> tuple[Work, Floats]:
+    m, p, size = lesson.m, lesson.p, lesson.size
+    theta, pool = cut(pool, (m * (lesson.n + p + 1) + p,))
+    step, pool = cut(pool, (lesson.d,))
+    rows, pool = cut(pool, (size,))
+    units, pool = cut(pool, (3, size, m))
+    output, pool = cut(pool, (size + 1, p))
+    return Work(theta, step, rows, units[0], units[1], units[2], output[1:], output[0]), pool
 
 
-@register_jitable(forceinline=True)
-def add(out: Floats, gain: float, v: Floats) -> None:
-    """Add gain·v to the start of `out`."""
-    for k in range(v.shape[0]):
-        out[k] += gain * v[k]
+@inlined
+def trained_units(lesson: Lesson) -> int:
+    """m if W is trained, and else 0."""
+    return lesson.m if lesson.at[0] == 0 else 0
 
 
-@register_jitable(forceinline=True)
-def assign(out: Floats, v: Floats) -> None:
-    for k in range(v.shape[0]):
-        out[k] = v[k]
+@inlined
+def row_of(examples: Examples, e: int) -> int:
+    return int(examples.rows[e])
 
 
-@register_jitable(forceinline=True)
-def clear(out: Floats) -> None:
-    for k in range(out.shape[0]):
-        out[k] = 0.0
+@inlined
+def weight(examples: Examples, e: int) -> float:
+    return float(examples.weights[row_of(examples, e)]) if len(examples.weights) else 1.0
 
 
-@register_jitable(forceinline=True)
-def weight_of(table: Table, row: int) -> float:
-    return float(table.weights[row]) if table.weights.shape[0] else 1.0
+@inlined
+def drive(lesson: Lesson, theta: Floats, x: Floats, i: int) -> float:
+    """Unit i's input h."""
+    return float(dot(theta[lesson.at[0] + i * lesson.n :], x) + theta[lesson.at[2] + i])
 
 
-@register_jitable(forceinline=True)
-def place(lesson: Lesson, update: int) -> slice:
-    """Where an update's rows stand in the order."""
-    return slice(update * lesson.size, (update + 1) * lesson.size)
+@inlined
+def read_out(lesson: Lesson, theta: Floats, hidden: Floats, output: Floats) -> None:
+    for k in range(lesson.p):
+        f = theta[lesson.at[3] + k]
+        for i in range(lesson.m):
+            f += hidden[i] * theta[lesson.at[1] + i * lesson.p + k]
+        output[k] = f
 
 
-@register_jitable
+@called
 def _cross_entropy(output: Floats, z: Floats, error: Floats) -> float:
     top = output[0]
     for k in range(z.shape[0]):
@@ -108,7 +98,7 @@ def _cross_entropy(output: Floats, z: Floats, error: Floats) -> float:
     return loss + math.log(total)
 
 
-@register_jitable
+@called
 def _through_sigmoid(kind: int, output: Floats, z: Floats, error: Floats) -> float:
     loss = 0.0
     for k in range(z.shape[0]):
@@ -124,98 +114,85 @@ def _through_sigmoid(kind: int, output: Floats, z: Floats, error: Floats) -> flo
     return loss
 
 
-@register_jitable(forceinline=True)
-def forward(lesson: Lesson, theta: Floats, x: Floats, z: Floats, work: Work) -> float:
+@inlined
+def _forward(lesson: Lesson, work: Work, x: Floats, z: Floats, e: int) -> float:
     """Fill `work` up to the error, and return the loss. It is not finite if θ is not."""
-    m, n, p = lesson.m, x.shape[0], z.shape[0]
-    a, b, c = theta[m * n :], theta[m * (n + p) :], theta[m * (n + p + 1) :]
-    loss = 0.0
-    for i in range(m):
-        h = dot(theta[i * n :], x) + b[i]
-        if not abs(h) <= lesson.limit:  # a saturating activation would hide it
+    loss, output, error = 0.0, work.output[e], work.error
+    for i in range(lesson.m):
+        work.hidden[e, i] = drive(lesson, work.theta, x, i)
+    for i in range(lesson.m):
+        if not abs(work.hidden[e, i]) <= lesson.limit:  # a saturating activation would hide it
             loss = math.inf
-        work.hidden[i], work.slope[i] = activate(lesson.activation, h)
-    for k in range(p):
-        f = c[k]
-        for i in range(m):
-            f += work.hidden[i] * a[i * p + k]
-        work.output[k] = f
+        work.hidden[e, i], work.slope[e, i] = activate(lesson.activation, work.hidden[e, i])
+    read_out(lesson, work.theta, work.hidden[e], output)
     if lesson.loss == SOFTMAX:
-        return float(loss + _cross_entropy(work.output, z, work.error))
+        return float(loss + _cross_entropy(output, z, error))
     if lesson.loss != SQUARED:
-        return float(loss + _through_sigmoid(lesson.loss, work.output, z, work.error))
-    for k in range(p):
-        work.error[k] = work.output[k] - z[k]
-        loss += work.error[k] * work.error[k] / 2
+        return float(loss + _through_sigmoid(lesson.loss, output, z, error))
+    for k in range(lesson.p):
+        error[k] = output[k] - z[k]
+        loss += error[k] * error[k] / 2
     return loss
 
 
-@register_jitable(forceinline=True)
-def backward(
-    lesson: Lesson, theta: Floats, n: int, work: Work, share: float, delta: Floats, out: Floats
-) -> None:
-    """Pass share·error back: fill `delta`, and add to the a, b and c of the direction `out`."""
-    m, p, (_, at_a, at_b, at_c) = lesson.m, work.error.shape[0], lesson.starts
-    a = theta[m * n :]
-    for i in range(m):
+@inlined
+def backward(lesson: Lesson, work: Work, e: int, share: float, out: Floats) -> None:
+    """Pass share·error back: fill example e's deltas, and add to the a, b and c of `out`."""
+    p, d, (_, at_a, at_b, at_c) = lesson.p, lesson.d, lesson.at
+    for i in range(lesson.m):
         total = 0.0
         for k in range(p):
-            total += a[i * p + k] * work.error[k]
-            if at_a >= 0:
-                out[at_a + i * p + k] += share * work.hidden[i] * work.error[k]
-        delta[i] = share * total * work.slope[i]
-        if at_b >= 0:
-            out[at_b + i] += delta[i]
-    for k in range(p if at_c >= 0 else 0):
+            total += work.theta[at_a + i * p + k] * work.error[k]
+            if at_a < d:
+                out[at_a + i * p + k] += share * work.hidden[e, i] * work.error[k]
+        work.deltas[e, i] = share * total * work.slope[e, i]
+        if at_b < d:
+            out[at_b + i] += work.deltas[e, i]
+    for k in range(p if at_c < d else 0):
         out[at_c + k] += share * work.error[k]
 
 
-@register_jitable(forceinline=True)
-def weight_count(lesson: Lesson, n: int) -> int:
-    """How many entries of a direction belong to W."""
-    return lesson.m * n if lesson.starts[0] >= 0 else 0
-
-
-@register_jitable(forceinline=True)
-def gradient(lesson: Lesson, theta: Floats, table: Table, rows: Integers, work: Work) -> float:
-    """The sum of the losses. The mean gradient's a, b and c go to the step; W's stays factored."""
-    x, z, n, loss = table.x, table.z, table.x.shape[1], 0.0
-    clear(work.step[weight_count(lesson, n) :])
-    for e in range(rows.shape[0]):
-        weight = weight_of(table, rows[e])
-        loss += weight * forward(lesson, theta, x[rows[e]], z[rows[e]], work)
-        backward(lesson, theta, n, work, weight / rows.shape[0], work.deltas[e], work.step)
+@inlined
+def gradient(lesson: Lesson, work: Work, examples: Examples) -> float:
+    """Leave the mean gradient in `work`, and return the sum of the losses."""
+    loss, count = 0.0, len(examples.rows)
+    clear(work.step[trained_units(lesson) * lesson.n :])
+    for e in range(count):
+        own, z = weight(examples, e), examples.z[row_of(examples, e)]
+        loss += own * _forward(lesson, work, examples.x[row_of(examples, e)], z, e)
+        backward(lesson, work, e, own / count, work.step)
     return loss
 
 
-@register_jitable(forceinline=True)
+@inlined
 def add_outer(lesson: Lesson, out: Floats, gain: float, delta: Floats, x: Floats) -> None:
     """Add gain·δᵢ·x to each unit's weights in `out`, if they are trained."""
-    for i in range(lesson.m if lesson.starts[0] >= 0 else 0):
-        add(out[i * x.shape[0] :], gain * delta[i], x)
+    for i in range(trained_units(lesson)):
+        add(out[i * len(x) :], gain * delta[i], x)
 
 
-@register_jitable(forceinline=True)
-def move_rest(lesson: Lesson, theta: Floats, n: int, p: int, gain: float, step: Floats) -> None:
-    """Add gain·step to those of a, b and c that are trained."""
-    m, (_, at_a, at_b, at_c) = lesson.m, lesson.starts
-    if at_a >= 0:
-        add(theta[m * n :], gain, step[at_a : at_a + m * p])
-    if at_b >= 0:
-        add(theta[m * (n + p) :], gain, step[at_b : at_b + m])
-    if at_c >= 0:
-        add(theta[m * (n + p + 1) :], gain, step[at_c : at_c + p])
+@inlined
+def expand(lesson: Lesson, work: Work, examples: Examples) -> None:
+    """Write W's part of the step from the deltas."""
+    clear(work.step[: trained_units(lesson) * lesson.n])
+    for e in range(len(examples.rows)):
+        add_outer(lesson, work.step, 1.0, work.deltas[e], examples.x[row_of(examples, e)])
 
 
-@register_jitable(forceinline=True)
-def move(lesson: Lesson, theta: Floats, n: int, p: int, rate: float, step: Floats) -> bool:
-    """Subtract rate·step, shortened to the cap. Return False if its length overflows."""
-    if lesson.cap < math.inf:
+@inlined
+def move(work: Work, turn: Turn, step: Floats) -> int:
+    """Subtract rate·step, shortened to the cap."""
+    rate = turn.rate
+    if turn.cap < math.inf:
         length = rate * math.sqrt(dot(step, step))
         if not length < math.inf:
-            return False
-        if length > lesson.cap:
-            rate *= lesson.cap / length
-    add(theta, -rate, step[: weight_count(lesson, n)])
-    move_rest(lesson, theta, n, p, -rate, step)
-    return True
+            return Code.NOT_FINITE.value
+        if length > turn.cap:
+            rate *= turn.cap / length
+    add(work.theta, -rate, step)
+    return Code.SOUND.value
+
+
+@inlined
+def due(update: int, period: int) -> bool:
+    return period == 1 or update % period == 0

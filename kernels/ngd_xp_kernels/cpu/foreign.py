@@ -1,0 +1,46 @@
+"""Compile a user's activation, so that the kernels can call it."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from ..bodies.activations import FOREIGN, activate
+from ..online.jobs import Floats
+from .launch import Kernel, kernel, source_stamp
+
+
+def compiled(value: Callable[[Any], Any], derivative: Callable[[Any], Any]) -> Any:
+    """An object whose `address` is good while it lives, or None if Numba refuses the functions."""
+    f, g = (
+        numba.njit(x, error_model="numpy") if inspect.isfunction(x) else x
+        for x in (value, derivative)
+    )
+
+    def on_a_number(h: float) -> tuple[float, float]:
+        return 1.0 * f(h), 1.0 * g(h)
+
+    def on_an_array(h: float) -> tuple[float, float]:
+        return 1.0 * f(np.full(1, h))[0], 1.0 * g(np.full(1, h))[0]
+
+    for form in (on_a_number, on_an_array):
+        try:
+            return numba.cfunc(FOREIGN, error_model="numpy")(form)
+        except Exception:  # its refusals have no common class
+            continue
+    return None
+
+
+def _build(stamp: str) -> Kernel:
+    @kernel
+    def tabulate(kind: int, h: Floats, out: Floats) -> None:
+        _ = stamp
+        for k in range(len(h)):
+            out[0, k], out[1, k] = activate(kind, h[k])
+
+    return tabulate
+
+
+tabulate = _build(source_stamp())

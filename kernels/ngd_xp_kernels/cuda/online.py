@@ -1,0 +1,46 @@
+"""The CUDA driver of the step loop: a thread a run.
+
+The sizes are compiled in, so that short loops unroll and a small pool can live in registers.
+"""
+
+import functools
+from typing import Any
+
+from numba import cuda, float64
+
+from ..online import loop
+from ..online.jobs import Job, Lesson
+from .solver import Array, Launcher
+
+_THREADS = 64
+_LOCAL_POOL = 2**11  # a larger one lies in global memory
+_GLOBAL_POOLS = 2**27  # entries, over all threads
+
+
+@functools.lru_cache(maxsize=32)
+def compiled(feed: str, rule: str, lesson: Lesson, form: Any) -> Any:
+    learn = cuda.jit(device=True, forceinline=True)(loop.bind(feed, rule, ""))
+    size = min(loop.pool_size(feed, rule, lesson, form), _LOCAL_POOL)
+
+    @cuda.jit
+    def on_local_pools(source: Any, job: Job, pools: Array) -> None:
+        pool = cuda.local.array(size, float64)
+        learn(cuda.grid(1), len(job.theta), cuda.gridsize(1), lesson, form, source, job, pool)
+
+    @cuda.jit
+    def on_global_pools(source: Any, job: Job, pools: Array) -> None:
+        lane = cuda.grid(1)
+        if lane < len(pools):
+            learn(lane, len(job.theta), len(pools), lesson, form, source, job, pools[lane])
+
+    return on_local_pools if size < _LOCAL_POOL else on_global_pools
+
+
+def run(
+    on: Launcher, feed: str, rule: str, lesson: Lesson, form: Any, source: Any, job: Job
+) -> None:
+    """As `cpu.online.run`. It does not wait."""
+    size, runs = loop.pool_size(feed, rule, lesson, form), job.theta.shape[0]
+    lanes = runs if size < _LOCAL_POOL else min(runs, max(1, _GLOBAL_POOLS // size))
+    pools = on.empty((lanes if size >= _LOCAL_POOL else 1, size))
+    on.run(compiled(feed, rule, lesson, form), -(-lanes // _THREADS), _THREADS, source, job, pools)

@@ -1,0 +1,75 @@
+"""The one step loop. A driver binds it to a feed and a rule, and gives each thread a pool."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ..spec import Code
+from .examples import Turn, gradient, workspace
+from .jobs import Job, Lesson
+from .vectors import assign
+
+FOLDERS = ("online", "online/feeds", "online/rules")
+
+
+def _modules(feed: str, rule: str) -> tuple[ModuleType, ModuleType]:
+    load = importlib.import_module
+    return load(f"{__package__}.feeds.{feed}"), load(f"{__package__}.rules.{rule}")
+
+
+@functools.lru_cache(maxsize=64)
+def pool_size(feed: str, rule: str, lesson: Lesson, form: Any) -> int:
+    """How much scratch space a thread needs, by cutting it from a pool that takes no memory."""
+    (feeding, ruling), endless = _modules(feed, rule), np.broadcast_to(0.0, 2**59)
+    rest = feeding.scratch(lesson, form, ruling.scratch(lesson, workspace(lesson, endless)[1])[1])
+    return len(endless) - len(rest[1])
+
+
+def bind(feed_name: str, rule_name: str, stamp: str) -> Callable[..., None]:
+    """The loop, ready to compile. It closes over `stamp`, which puts that in a disk cache's key."""
+    feed, rule = _modules(feed_name, rule_name)
+
+    def learn(
+        start: int,
+        stop: int,
+        stride: int,
+        lesson: Lesson,
+        form: Any,
+        source: Any,
+        job: Job,
+        pool: Any,
+    ) -> None:
+        _ = stamp
+        work, pool = workspace(lesson, pool)
+        own, pool = rule.scratch(lesson, pool)
+        held, pool = feed.scratch(lesson, form, pool)
+        for run in range(start, stop, stride):
+            memory, numbers, first = job.memory[run], job.numbers[run], job.made[run]
+            update, until, code, losses = first, job.until[run], job.codes[run], job.losses[run]
+            assign(work.theta, job.theta[run])
+            while update < until and code == Code.SOUND.value:
+                if update == until - 1:
+                    assign(job.before[run], work.theta[: lesson.d])
+                examples = feed.supply(lesson, form, source, held, work, run, update)
+                loss = gradient(lesson, work, examples)
+                if not loss <= lesson.limit:
+                    code = Code.NOT_FINITE.value
+                    break
+                feed.complete(lesson, form, source, held, work, run, update)
+                values = job.schedules[update - job.start]
+                rate, cap, rest = values[0] * numbers[0], numbers[1], numbers[2:]
+                turn = Turn(update, update == first, rate, cap, values[1:], rest, job.table, memory)
+                code = rule.step(lesson, own, work, examples, turn)
+                if code == Code.SOUND.value:
+                    feed.tidy(lesson, form, held, work, memory, update)
+                    update, losses = update + 1, losses + loss
+            assign(job.theta[run], work.theta)
+            job.made[run], job.codes[run], job.losses[run] = update, code, losses
+
+    # Numba names a cache's files after the function, and two processes could mix up a shared name.
+    learn.__qualname__ = f"{feed_name}_{rule_name}"
+    return learn

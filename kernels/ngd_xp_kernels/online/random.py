@@ -1,0 +1,70 @@
+"""Random numbers as a function of a key and a counter, so that no thread keeps a state.
+
+The generator is Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). A `Stream` is its key and
+three words of its counter. The fourth numbers the blocks of 128 bits within the stream.
+"""
+
+import math
+from typing import NamedTuple
+
+from .jobs import Floats
+from .vectors import inlined
+
+_WORD = 2**32 - 1
+_SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(8, -1, -1))
+
+
+class Stream(NamedTuple):
+    key_low: int
+    key_high: int
+    run: int
+    number: int  # takes two words
+
+
+@inlined
+def philox(stream: Stream, block: int) -> tuple[int, int, int, int]:
+    k0, k1, number = int(stream.key_low), int(stream.key_high), int(stream.number)
+    c0, c1, c2, c3 = int(block), int(stream.run), number & _WORD, number >> 32 & _WORD
+    for _ in range(10):  # a product may wrap past the sign bit; the masks undo that
+        first, second = 0xD2511F53 * c0, 0xCD9E8D57 * c2
+        c0, c1 = (second >> 32 ^ c1 ^ k0) & _WORD, second & _WORD
+        c2, c3 = (first >> 32 ^ c3 ^ k1) & _WORD, first & _WORD
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return c0, c1, c2, c3
+
+
+@inlined
+def variates(stream: Stream, block: int) -> tuple[float, float, float]:
+    """Two standard normal numbers by Box and Muller's method, and one uniform on (0, 1)."""
+    w0, w1, w2, w3 = philox(stream, block)
+    radius = math.sqrt(-2 * math.log(((w0 << 20 | w1 >> 12) + 0.5) * 2.0**-52))
+    quarter = ((w2 << 12 | w1 & 0xFFF) + 0.5 - 2.0**43) * (math.pi * 2.0**-45)
+    # A series for a quarter of the angle, doubled twice, is several times quicker than sin and cos.
+    sine = 0.0
+    for term in _SINE:
+        sine = sine * (quarter * quarter) + term
+    sine *= quarter
+    sine, cosine = 2 * sine * math.sqrt(1 - sine * sine), 1 - 2 * sine * sine
+    return radius * (1 - 2 * sine * sine), radius * 2 * sine * cosine, (w3 + 0.5) * 2.0**-32
+
+
+@inlined
+def fill_normal(stream: Stream, block: int, out: Floats) -> None:
+    """Fill `out`, whose length is even, from the blocks that begin with this one."""
+    for k in range(len(out) // 2):
+        out[2 * k], out[2 * k + 1], _ = variates(stream, block + k)
+
+
+@inlined
+def chi(stream: Stream, block: int, freedom: float) -> tuple[float, int]:
+    """√χ², for two degrees of freedom or more, by Marsaglia and Tsang's method; the next block."""
+    shape = freedom / 2 - 1 / 3
+    while True:
+        normal, _, uniform = variates(stream, block)
+        y, block = normal / math.sqrt(9 * shape), block + 1
+        if y > -1 and (
+            uniform < 1 - 0.0331 * normal**4
+            or math.log(uniform)
+            < normal**2 / 2 + shape * (3 * math.log1p(y) - y * (3 + y * (3 + y)))
+        ):
+            return math.sqrt(2 * shape * (1 + y) ** 3), block

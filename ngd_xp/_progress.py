@@ -1,0 +1,41 @@
+"""A progress bar that is made, with its thread, only once it is due."""
+
+import sys
+import time
+from typing import Any, Self
+
+_QUIET_SECONDS = 2.0  # a shorter run shows no bar
+
+
+def _can_draw(asked: bool) -> bool:
+    """Unless it was asked for, a bar is for a terminal or a notebook alone."""
+    stream = sys.stderr
+    if stream is None or any(getattr(each, "closed", False) for each in (stream, sys.stdout)):
+        return False  # tqdm flushes both
+    return asked or getattr(stream, "isatty", bool)() or "ipykernel" in type(stream).__module__
+
+
+class Progress:
+    def __init__(self, wanted: bool | None, what: str, total: int | None, unit: str) -> None:
+        self._options: dict[str, Any] = {"desc": what, "total": total, "unit": unit}
+        self._wanted = (wanted is None or bool(wanted)) and _can_draw(bool(wanted))
+        self._due = time.monotonic() + (_QUIET_SECONDS if wanted is None else 0)
+        self._count = 0
+        self._bar: Any = None
+
+    def advance(self, count: int) -> None:
+        self._count += count
+        if self._bar is not None:
+            self._bar.update(count)
+        elif self._wanted and time.monotonic() >= self._due:
+            from tqdm import tqdm
+
+            scaled = self._options["unit"] != "epoch"
+            self._bar = tqdm(initial=self._count, leave=False, unit_scale=scaled, **self._options)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,110 @@
+"""What a run is to do, and how its losses are to be read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from .._backend import Array, Backend
+from .._checks import as_count, as_flag, as_generator, as_number
+from .._models import Point
+from ..optim import DampedNaturalGradient, Needs, Optimizer
+from ..optim._protocol import needs_in
+from ._result import State, TrainResult
+
+_EPOCHS = 500
+
+
+class Criterion:
+    """For a loss whose zero is a perfect fit, so that its changes count in proportion."""
+
+    members = "networks"
+    unit = "of its value"  # what `tol` is a number of
+
+    def slack(self, tol: float, loss: Array) -> Any:
+        """The most that a loss may move and count as still."""
+        return tol * loss
+
+    def ceiling(self, backend: Backend, first: Array, online: bool) -> Array:
+        """A final loss above this is no rounding error, or no noise of minibatches."""
+        return (2.0 if online else 1.001) * backend.at_least(first, 0.0)
+
+    def obstacles(self, point: Any, runs: list[int], tol: float) -> dict[int, str]:
+        """Why some of these runs, whose loss has just become still, are at no minimum."""
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    optimizer: Any
+    needs: Needs
+    resumed: State | None
+    fresh: Any  # the optimizer's state, if none is resumed
+    batch_size: int | None
+    epochs: int
+    tol: float
+    shuffle: bool
+    rng: np.random.Generator
+    progress: bool | None
+    callback: Callable[[TrainResult], Any] | None
+
+    @classmethod
+    def checked(
+        cls,
+        point: Point,
+        rows: int | None,
+        *,
+        optimizer: Any,
+        batch_size: Any,
+        epochs: Any,
+        tol: Any,
+        shuffle: Any,
+        rng: Any,
+        state: Any,
+        progress: bool | None,
+        callback: Any = None,
+    ) -> Self:
+        """From the arguments of `train`, for a table of so many rows, or None for a stream."""
+        optimizer = DampedNaturalGradient() if optimizer is None else optimizer
+        # Not `isinstance`, which from Python 3.12 misses methods that a wrapper forwards.
+        if isinstance(optimizer, type) or not all(
+            callable(getattr(optimizer, x.__name__, None))
+            for x in (Optimizer.init, Optimizer.update)
+        ):
+            raise TypeError(
+                "optimizer must be an object with init and update, such as "
+                f"ngd.optim.GradientDescent(rate=0.1); got {optimizer!r}."
+            )
+        if not (callback is None or callable(callback)):
+            raise TypeError(f"callback must be a function of the result so far; got {callback!r}.")
+        size = None if batch_size is None else as_count("batch_size", batch_size, least=1)
+        resumed = State.checked(state, point, optimizer)
+        # A saved state leaves out the needs that follow from its optimizer's settings.
+        fresh = None if resumed and not needs_in(resumed.optimizer) else optimizer.init(point)
+        needs = needs_in(getattr(optimizer, "needs", None), 0) or needs_in(fresh) or Needs()
+        if needs.whole_table and (rows is None or (size or rows) < rows):
+            given = "a stream" if rows is None else f"batch_size={size} for {rows} rows"
+            raise ValueError(
+                f"{type(optimizer).__name__} judges each step on the full batch; got {given}. "
+                "Pass optimizer=ngd.optim.NaturalGradient(...), AdaptiveNaturalGradient(...) or "
+                "GradientDescent(...)."
+            )
+        if needs.white_inputs and rows is None:
+            raise ValueError(
+                f"{type(optimizer).__name__} needs white inputs, and a stream cannot be whitened "
+                "ahead. Pass arrays, or whiten the stream with ngd_xp.preprocessing."
+            )
+        return cls(
+            optimizer=optimizer,
+            needs=needs,
+            resumed=resumed,
+            fresh=fresh,
+            batch_size=size,
+            epochs=(_EPOCHS if rows else 1) if epochs is None else as_count("epochs", epochs),
+            tol=as_number("tol", tol, zero=True),
+            shuffle=bool(rows) if shuffle is None else as_flag("shuffle", shuffle),
+            rng=resumed.generator() if resumed else as_generator(rng),
+            progress=progress,
+            callback=callback,
+        )

@@ -1,0 +1,94 @@
+"""What the online optimizers share: one update in array code, and a compiled rule beside it."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._activations import require_slope
+from .._backend import Array, on_device
+from .._models import Point
+from .._network import Perceptron
+from .._objective import Function, Objective, as_objective
+from .._online import Rule
+from ._schedules import Rate, each_run, rates
+
+
+class Setting(NamedTuple):
+    """What a compiled rule is made for."""
+
+    net: Perceptron
+    loss: int
+    size: int  # of a minibatch
+    least: float  # it declines a scaled matrix whose least eigenvalue, over its order, is less
+
+
+class Online(ABC):
+    """An optimizer that steps by its rate times a direction."""
+
+    rate: Rate
+
+    @abstractmethod
+    def _direction(self, net: Any, state: Any, objective: Objective) -> tuple[Array, Any]:
+        """The direction, (B, d), and the next state."""
+
+    @abstractmethod
+    def __rule__(self, state: Any, setting: Setting) -> Rule | None:
+        """The same update for the step loop. `_compiled` makes one."""
+
+    def _made(self, state: Any) -> int:
+        return int(state.made)
+
+    def _cap(self) -> float | None:
+        return None
+
+    def _moved(self, net: Point, step: Array) -> Point:
+        backend, xp, theta, cap = net.backend, net.backend.xp, net.flat, self._cap()
+        if cap is not None:
+            step = backend.cast(step)
+            unit = backend.at_least(
+                xp.max(xp.abs(step), axis=-1, keepdims=True), cap
+            )  # no overflow
+            length = xp.sqrt(backend.vecdot(step / unit, step / unit))[:, None]
+            step = step / unit * xp.minimum(unit, cap / backend.at_least(length, 1e-300))
+        return net.with_flat(theta - backend.cast(step, theta.dtype))
+
+    @on_device
+    def update(self, net: Any, state: Any, objective: Function) -> tuple[Any, Any]:
+        """One step."""
+        rate: Any = float(rates("rate", self.rate, self._made(state), 1)[0])
+        direction, state = self._direction(net, state, as_objective(objective))
+        if isinstance(self.rate, tuple):
+            rate = net.backend.put(each_run("rate", self.rate, net.layout), direction.dtype)[
+                :, None
+            ]
+        return self._moved(net, rate * direction), state
+
+    def _compiled(
+        self, state: Any, setting: Setting, /, *numbers: Any, also: Any = None, **rest: Any
+    ) -> Rule:
+        """A rule with these numbers of its own, and perhaps `also` a second schedule."""
+
+        def schedules(made: int, count: int) -> Any:
+            first = rates("rate", self.rate, made, count)
+            return np.stack([first, also(made, count)], axis=1) if also else first[:, None]
+
+        gains = each_run(
+            "rate", self.rate if isinstance(self.rate, tuple) else 1.0, setting.net.layout
+        )
+        numbers = (gains, self._cap() or math.inf, *numbers)
+        return Rule(numbers=numbers, schedules=schedules, made=self._made(state), **rest)
+
+
+def rule_of(optimizer: Any, state: Any, setting: Setting) -> Rule | None:
+    """The compiled rule that does just what `optimizer.update` does, if there is one.
+
+    A subclass keeps it, and so does a wrapper that hands out the same method. An `update` of their
+    own has none.
+    """
+    if getattr(optimizer.update, "__func__", None) is not Online.update:
+        return None
+    require_slope(setting.net.activation)
+    owner: Online = optimizer.update.__self__
+    return owner.__rule__(state, setting)
