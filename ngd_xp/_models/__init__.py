@@ -1,8 +1,7 @@
 """Coordinates over a network or a density, and their Fisher metric."""
 
 from .._fisher import check_solvable
-from ._dense import Metric, factor_dense
-from ._metric import DenseMetric, Product, metric_of, within_range
+from ._metric import DenseMetric, Metric, Product, metric_of, within_range
 from ._point import Point, widened
 from ._reparametrized import Angles, Reparametrized, network_of, pull_back
 
@@ -14,7 +13,6 @@ __all__ = [
     "Product",
     "Reparametrized",
     "check_solvable",
-    "factor_dense",
     "metric_of",
     "network_of",
     "pull_back",

@@ -54,7 +54,7 @@ class _Table:
     ) -> Reached:
         x, z, weights = table
         weights = x[:, :0, 0] if weights is None else weights[..., 0]
-        x, z, weights = (np.require(each, np.float64, "CAW") for each in (x, z, weights))
+        x, z, weights = (np.require(each, np.float64, ("C", "A", "W")) for each in (x, z, weights))
         source = jobs.Rows(x, z, weights, np.array(order, np.int64, order="C"), rule.made)
         lesson = lesson_of(net.layout, self.kind, self.data.loss, self.size, self.limit)
         wanted = count = math.ceil(order.shape[1] / self.size)

@@ -108,13 +108,14 @@ def test_a_weight_is_a_repeat(optimizer):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_weights_count_with_one_row_a_step(arrays, name):
     """For relu and squared error, a weight w is the example scaled by √w."""
-    parts, weights = draw(3, 2, "W"), np.array([0.0, 0.5, 1.0, 2.5])
+    parts, weights = draw(3, 2, "W"), np.array([0.0, 0.25, 0.75, 2.0])
     (x, z), net = lesson(parts, 4), build(arrays, parts, activation="relu")
     fit = functools.partial(
         ngd.train, optimizer=OPTIMIZERS[name], batch_size=1, epochs=1, shuffle=False
     )
     root, (put_x, put_z, put_weights) = np.sqrt(weights), map(arrays.put, (x, z, weights))
-    expected = fit(ngd.Perceptron(**parts, activation="relu"), x * root[:, None], z * root).net.W
+    scaled = (x * root[:, None])[1:], (z * root)[1:]
+    expected = fit(ngd.Perceptron(**parts, activation="relu"), *scaled).net.W
     for result in (
         fit(net, put_x, put_z, sample_weight=10 * put_weights),
         fit(net, [(put_x, put_z, put_weights)]),
@@ -166,4 +167,4 @@ def test_bad_input(options, error, message):
 def test_a_result_does_not_keep_the_table():
     student, x, z = problem(draw(3, 1), rows=20)
     result = ngd.train(ngd.Perceptron(**student), x, z, optimizer=Damped(matrix="auto"))
-    assert result.state.optimizer.newton is None
+    assert result.state.optimizer.known is None

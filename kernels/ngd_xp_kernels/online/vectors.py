@@ -1,7 +1,7 @@
 """Short vector operations, and arrays cut from a pool of scratch space."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 from numba import types
 from numba.core import cgutils
@@ -10,8 +10,17 @@ from numba.extending import intrinsic, overload, register_jitable
 from ..spec import VANISHED
 from .jobs import Floats
 
-inlined = register_jitable(forceinline=True)
-called = register_jitable(forceinline=False)  # a function would inherit its caller's choice
+F = TypeVar("F")
+
+
+def inlined(function: F) -> F:
+    register_jitable(forceinline=True)(function)
+    return function
+
+
+def called(function: F) -> F:
+    register_jitable(forceinline=False)(function)  # it would otherwise follow its caller
+    return function
 
 
 def cut(pool: Floats, shape: tuple[int, ...]) -> tuple[Floats, Floats]:
