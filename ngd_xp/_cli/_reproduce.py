@@ -1,6 +1,5 @@
 """``ngd-xp reproduce``: run experiments, and write a figure and its numbers for each."""
 
-import functools
 import importlib.util
 import json
 import math
@@ -14,6 +13,7 @@ import numpy as np
 
 from .. import __version__
 from .._experiments import EXPERIMENTS
+from .._progress import Progress
 
 
 def _plain(value: Any) -> Any:
@@ -51,36 +51,33 @@ def _problem(names: list[str], out: Path) -> str | None:
     return None
 
 
+def _run(name: str, out: Path, quick: bool, label: str) -> None:
+    from matplotlib.figure import Figure
+
+    (run, plot, title), start, done = EXPERIMENTS[name], time.monotonic(), 0.0
+
+    def advance(share: float) -> None:
+        nonlocal done
+        before, done = done, done + 100 * share
+        bar.advance(round(done) - round(before))
+
+    with Progress(None, label, 100, "%") as bar:
+        numbers = run(quick, advance)
+    record = {"title": title, "version": __version__, "quick": quick} | _plain(numbers)
+    text = json.dumps(record, indent=1, ensure_ascii=False)
+    (out / f"{name}.json").write_text(text + "\n", encoding="utf-8")
+    plot(numbers, figure := Figure(layout="constrained"))
+    figure.savefig(out / f"{name}.png", dpi=100)
+    print(f"{out / name}.png and .json, in {time.monotonic() - start:.0f} s. {title}")
+    for key, value in record["summary"].items():
+        print(f"  {key}: {_shown(value)}", flush=True)
+
+
 def reproduce(name: str, out: Path, quick: bool) -> int:
     names = list(EXPERIMENTS) if name == "all" else [name]
     if problem := _problem(names, out):
         print(f"ngd-xp reproduce: {problem}", file=sys.stderr)
         return 1
-    from matplotlib.figure import Figure
-    from tqdm import tqdm
-
-    # Rounding must not carry the count past the total.
-    total, layout = (
-        sum(EXPERIMENTS[each].seconds for each in names) + 1e-6,
-        "{l_bar}{bar}| {elapsed}",
-    )
-    with tqdm(total=total, bar_format=layout, leave=False, miniters=0, disable=None) as bar:
-
-        def advance(weight: float, share: float) -> None:
-            bar.update(min(weight * share, total - bar.n))
-
-        for each in names:
-            bar.set_description(each)
-            start, experiment = time.monotonic(), EXPERIMENTS[each]
-            title = experiment.title
-            numbers = experiment.run(quick, functools.partial(advance, experiment.seconds))
-            record = {"title": title, "version": __version__, "quick": quick} | _plain(numbers)
-            text = json.dumps(record, indent=1, ensure_ascii=False)
-            (out / f"{each}.json").write_text(text + "\n", encoding="utf-8")
-            figure = Figure(layout="constrained")
-            experiment.plot(numbers, figure)
-            figure.savefig(out / f"{each}.png", dpi=100)
-            lines = [f"{out / each}.png and .json, in {time.monotonic() - start:.0f} s. {title}"]
-            lines += [f"  {key}: {_shown(value)}" for key, value in record["summary"].items()]
-            bar.write("\n".join(lines))
+    for number, each in enumerate(names, 1):
+        _run(each, out, quick, f"{each} ({number} of {len(names)})")
     return 0

@@ -17,7 +17,6 @@ DASHED = {"color": BOUND, "linestyle": "--", "linewidth": 1}
 class Experiment(NamedTuple):
     run: Callable[[bool, Advance], Numbers]  # given `quick`; the "summary" of its result is printed
     plot: Callable[[Numbers, Figure], None]  # on an empty figure
-    seconds: float  # of a full run, roughly, as a weight in the progress bar
     title: str
 
 

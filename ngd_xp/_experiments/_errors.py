@@ -109,12 +109,10 @@ def _plot_generalisation(numbers: Numbers, figure: Figure) -> None:
 SEPARATION = Experiment(
     _separation,
     _plot_separation,
-    1,
     "The least error against the separation of two components, with and without synchrony.",
 )
 GENERALISATION = Experiment(
     _generalisation,
     _plot_generalisation,
-    10,
     "Generalisation and training error on the cone, against a regular model's ±dim/2N.",
 )

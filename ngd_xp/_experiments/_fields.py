@@ -60,7 +60,7 @@ def _plot(natural: bool, numbers: Numbers, figure: Figure) -> None:
 
 
 ORDINARY_FIELD, NATURAL_FIELD = (
-    Experiment(partial(_run, natural), partial(_plot, natural), 1, f"{title} gradient descent.")
+    Experiment(partial(_run, natural), partial(_plot, natural), f"{title} gradient descent.")
     for natural, title in (
         (False, "Figure 1: the mean field v₁ of ordinary"),
         (True, "Figure 2: the mean field v₂ of natural"),

@@ -184,17 +184,15 @@ def _plot_committee(numbers: Numbers, figure: Figure) -> None:
 
 
 SCHEDULES = Experiment(
-    _schedules, _plot_schedules, 1, "Figure 3: the two rate schedules of the single perceptron."
+    _schedules, _plot_schedules, "Figure 3: the two rate schedules of the single perceptron."
 )
 SINGLE_UNIT = Experiment(
     _single_unit,
     _plot_single_unit,
-    40,
     "Figure 4: one perceptron learns online, beside the Cramér-Rao bound.",
 )
 COMMITTEE = Experiment(
     _committee,
     _plot_committee,
-    60,
     "Figure 5: two units learn their angles online, beside the Cramér-Rao bound.",
 )

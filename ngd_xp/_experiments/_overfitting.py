@@ -136,5 +136,5 @@ def _plot(numbers: Numbers, figure: Figure) -> None:
 
 
 OVERFITTING = Experiment(
-    _run, _plot, 30, "How the training error of a too-large mixture and perceptron grows with N."
+    _run, _plot, "How the training error of a too-large mixture and perceptron grows with N."
 )

@@ -40,8 +40,8 @@ class _Study:
     damping: float = 0.0  # of the natural flow
     updates: int = 2_000
 
-    def experiment(self, seconds: float, title: str) -> Experiment:
-        return Experiment(partial(_run, self), partial(_plot, self), seconds, title)
+    def experiment(self, title: str) -> Experiment:
+        return Experiment(partial(_run, self), partial(_plot, self), title)
 
 
 def _flow(study: _Study, start: Any, natural: bool, quick: bool) -> Numbers:
@@ -148,7 +148,7 @@ CONE = _Study(
     labels=("angle θ", "ξ"),
     edges=([], [0]),
     updates=4_000,
-).experiment(15, "Trajectories and learning curves on the cone.")
+).experiment("Trajectories and learning curves on the cone.")
 
 _LOGITS = singular.GaussianMixture(2).logit_chart()
 _MIXTURES = [[0.5, -0.06, -0.04], [0.5, 1.9, 2.1], [0.8, -0.3, 0.1], [0.1, -0.2, 0.2]]
@@ -159,7 +159,7 @@ MIXTURE = _Study(
     view=lambda alpha: (alpha[..., 2] - alpha[..., 1], _LOGITS.to_model(alpha)[..., 0]),
     labels=("separation u = w₂ − w₁", "weight v"),
     edges=([0], [0, 1]),
-).experiment(25, "Trajectories and learning curves of a Gaussian mixture.")
+).experiment("Trajectories and learning curves of a Gaussian mixture.")
 
 _TEACHER = Perceptron(np.eye(2), a=[1.0, 1.0], activation="erf")
 _PAIRS = (0.3, 0.01, 0.5), (0.3, 0.1, 0.5), (0.6, 0.05, 1.3)
@@ -171,4 +171,4 @@ PLATEAU = _Study(
     labels=("‖w₁ − w₂‖", "a₁ + a₂"),
     edges=([0], []),
     damping=1e-3,
-).experiment(25, "The plateau of a perceptron whose two units start nearly equal.")
+).experiment("The plateau of a perceptron whose two units start nearly equal.")

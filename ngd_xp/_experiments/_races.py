@@ -231,18 +231,15 @@ def _iris(quick: bool, advance: Advance) -> Numbers:
 MACKEY_GLASS = Experiment(
     _mackey_glass,
     partial(_plot, "Mackey-Glass, {} inputs", 1, ()),
-    40,
     "Mackey-Glass: a 4-10-1 network predicts a chaotic series six steps ahead.",
 )
 XOR = Experiment(
     _xor,
     partial(_plot, "XOR, {}", 2, (4e-3, 0.35)),
-    20,
     "Extended XOR: a 2-8-1 network separates nine clusters on a checkerboard.",
 )
 IRIS = Experiment(
     _iris,
     partial(_plot, "Iris, {} inputs", 1, (1e-3, 0.3)),
-    10,
     "Iris: a 4-4-3 network tells three species apart.",
 )

@@ -93,6 +93,14 @@ class Family(ABC):
             if (bad := ~((low < values) & (values < high))).any():
                 raise ValueError(f"{name} must lie in ({low:g}, {high:g}), got {values[bad][0]:g}.")
 
+    def fault(self, theta: Array) -> str | None:
+        """What `check` has against θ, if anything."""
+        try:
+            self.check(theta)
+        except ValueError as error:
+            return str(error)
+        return None
+
     def check_data(self, data: Array) -> None:  # noqa: B027 (most models take any numbers)
         """Raise a ValueError for an example that the model cannot have."""
 

@@ -14,7 +14,7 @@ from ._place import Place
 
 
 def _inside(point: Place) -> Array:
-    for fault in point.faults.values():
+    if (fault := point.family.fault(point.flat)) is not None:
         raise OutsideDomainError(fault)
     return point.flat
 

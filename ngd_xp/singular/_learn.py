@@ -6,18 +6,16 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, Backend
-from .._errors import DivergenceError
-from .._models import DenseMetric, metric_of
+from .._errors import DivergenceError, TooLargeError
 from .._network import Evaluation
 from .._objective import Objective
 from .._train import Criterion, Plan, TrainResult, on_table
 from ..optim import Optimizer
-from ._arrays import EPS, export, picked
+from ._arrays import EPS, export, make_room, picked
 from ._family import Family
-from ._model import Model, family_of
+from ._model import Model, place_of
 from ._place import Place
 
-_ALL = slice(None)
 # A rise of so many nats is no rounding error, or no noise of minibatches.
 _RISE, _RISE_ONLINE = 1e-3, 0.5
 _PROBE = 0.05  # the longest trial of one parameter, relative to its size or to 1
@@ -49,44 +47,80 @@ class LearnResult:
     state: Any = field(default=None, repr=False)
 
 
-@dataclass(frozen=True)
-class _Point(Place):
-    """A place that learning has reached, which may be outside the domain."""
-
-    start: Array = None
-
-    @property
-    def inside(self) -> Array:
-        """θ, with the start in place of each member that is outside the domain."""
-        theta, outside = self.flat.copy(), list(self.faults)
-        theta[outside] = self.start[outside]
-        return theta
-
-
-@metric_of.register
-def _(point: _Point, noise_std: Any = 1.0, loss: int = 0) -> DenseMetric:
-    return point.with_flat(point.inside).information().metric()
-
-
-class _Likelihood(Objective, Criterion):
-    """The mean of −log p. It is infinite outside the domain, so a trial step there is refused.
-
-    It has no natural zero and may be negative, so its changes count in nats.
-    """
-
-    members, unit = "runs", "nats"
+class _Likelihood(Objective):
+    """The mean of −log p. It is infinite outside the domain, so a trial step there is refused."""
 
     def __init__(self, data: Array, chosen: Array = None) -> None:
         super().__init__()
-        self._data, self._chosen, self.rows = (
-            data,
-            chosen,
-            (data if chosen is None else chosen).shape[1],
-        )
-        self._fault: str | None = None  # of the last evaluation
+        self._data, self._chosen = data, chosen
+        self.rows = (data if chosen is None else chosen).shape[1]
+        self._fault: tuple[str, str] | None = None  # where the last point was outside, and why
 
     def take(self, rows: Array) -> "_Likelihood":
         return _Likelihood(self._data, rows)
+
+    def _view(self, family: Family, theta: Array) -> tuple[Array, Array]:
+        whole = self._chosen is None
+        return (self._data, None) if whole else family.context(theta, self._data, self._chosen)
+
+    def means(self, family: Family, theta: Array, slopes: bool) -> Evaluation:
+        """A ValueError marks the domain, whether `check` or a user's method raises it."""
+        family.check(theta)
+        make_room("The scores", len(theta), self.rows, theta.shape[1] if slopes else 1)
+        data, at = self._view(family, theta)
+        loss = -picked(family.log_prob(theta, data), at).mean(axis=1)
+        gradient = -picked(family.score(theta, data), at).mean(axis=1) if slopes else None
+        return Evaluation(np.where(np.isfinite(loss), loss, np.inf), None, gradient)
+
+    def measure(self, point: Place, slopes: bool) -> Evaluation:
+        theta, self._fault = point.flat, None
+        loss, gradient = np.full(len(theta), np.inf), np.zeros_like(theta)
+
+        def fill(part: _Likelihood, runs: Array) -> None:
+            try:
+                loss[runs], _, found = part.means(point.family, theta[runs], slopes)
+                gradient[runs] = found if slopes else 0.0
+            except TooLargeError:
+                raise
+            except ValueError as error:  # halve the batch until the runs at fault stand alone
+                if len(runs) == 1:
+                    self._fault = self._fault or (point.layout.locate(int(runs[0])), str(error))
+                else:
+                    for half in np.array_split(runs, 2):
+                        both = self._data, self._chosen
+                        own = (x if x is None or len(x) == 1 else x[half] for x in both)
+                        fill(_Likelihood(*own), half)
+
+        fill(self, np.arange(len(theta)))
+        return Evaluation(loss, None, gradient if slopes else None)
+
+    def scores(self, point: Place) -> Array:
+        family, theta = point.family, point.flat
+        data, at = self._view(family, theta)
+        if (rows := family.excitation(theta, data)) is None:
+            rows = family.score(theta, data)
+        rows = picked(rows, at).reshape(len(theta), -1, theta.shape[1]) / self.rows**0.5
+        return np.linalg.qr(rows, mode="r") if rows.shape[1] > rows.shape[2] else rows
+
+    def diverged(
+        self, step: int, where: str, finding: str, last: Any, kind: Any = DivergenceError
+    ) -> DivergenceError:
+        cause = f"Training diverged at step {step}{where}: {finding}"
+        if self._fault:
+            where, why = self._fault
+            cause = f"Step {step}{where} left the model's domain: {why} Lower the rate or set cap=."
+        message = f"{cause} The error's .parameters are the last valid ones."
+        error: DivergenceError = kind(message, step, last.parameters)
+        vars(error)["parameters"] = error.net
+        return error
+
+
+@dataclass
+class _InNats(Criterion):
+    """−log p has no natural zero and may be negative, so its changes count in nats."""
+
+    data: Array
+    members, unit = "runs", "nats"
 
     def slack(self, tol: float, loss: Array) -> float:
         return tol
@@ -94,93 +128,37 @@ class _Likelihood(Objective, Criterion):
     def ceiling(self, backend: Backend, first: Array, online: bool) -> Array:
         return first + (_RISE_ONLINE if online else _RISE)
 
-    def obstacles(self, point: _Point, runs: list[int], tol: float) -> dict[int, str]:
-        return {run: words for run in runs if (words := self._obstacle(point, run, tol))}
+    def obstacles(self, point: Place, runs: list[int], tol: float) -> dict[int, str]:
+        data = np.broadcast_to(self.data, (len(point.flat), *self.data.shape[1:]))
+        found = {i: _obstacle(point.family, point.flat[i, None], data[i, None], tol) for i in runs}
+        return {run: words for run, words in found.items() if words}
 
-    def diverged(
-        self, step: int, where: str, finding: str, last: Any, kind: Any = DivergenceError
-    ) -> DivergenceError:
-        cause = (
-            f"Step {step}{self._fault}"
-            if self._fault
-            else f"Training diverged at step {step}{where}: {finding}"
-        )
-        error: DivergenceError = kind(
-            f"{cause} The error's .parameters are the last valid ones.", step, last.parameters
-        )
-        vars(error)["parameters"] = error.net
-        return error
 
-    def _view(self, model: Family, theta: Array, runs: slice = _ALL) -> tuple[Array, Any]:
-        data, rows = (
-            x if x is None or len(x) == 1 else x[runs] for x in (self._data, self._chosen)
-        )
-        return (data, None) if rows is None else model.context(theta[runs], data, rows)
-
-    def _means(self, model: Family, theta: Array, slopes: bool, runs: slice = _ALL) -> Evaluation:
-        (data, at), theta = self._view(model, theta, runs), theta[runs]
-        loss = -picked(model.log_prob(theta, data), at).mean(axis=1)
-        gradient = -picked(model.score(theta, data), at).mean(axis=1) if slopes else None
-        return Evaluation(loss, None, gradient)
-
-    def measure(self, net: _Point, slopes: bool) -> Evaluation:
-        model, theta, faults = net.family, net.inside, dict(net.faults)
+def _obstacle(family: Family, theta: Array, data: Array, tol: float) -> str | None:
+    """Why one run whose loss is flat is not at a minimum, by a Newton step in each parameter."""
+    scores = family.score(theta, data)[0]
+    level, slopes = family.log_prob(theta, data).mean(), scores.mean(axis=0)
+    steps, reach = slopes / (scores**2).mean(axis=0), _PROBE * np.maximum(np.abs(theta[0]), 1)
+    tol, stall = max(tol, 8 * EPS * abs(level)), None
+    for i in np.flatnonzero(steps * slopes > 2 * tol):
+        moved, named = theta.copy(), f"{family.model.names[i]} = {theta[0, i]:.3g}"
+        moved[0, i] += np.clip(steps[i], -reach[i], reach[i])
         try:
-            answer = self._means(model, theta, slopes)
-        except ValueError:  # a user's model may mark its domain in this way
-            if net.flat is net.start:
-                raise
-            answer = Evaluation(np.empty(len(theta)), None, np.zeros_like(theta))
-            for i in range(len(theta)):
-                try:
-                    one = self._means(model, theta, True, slice(i, i + 1))
-                    answer.loss[i], answer.gradient[i] = one.loss[0], one.gradient[0]
-                except ValueError as error:
-                    faults[i] = str(error)
-        answer.loss[~np.isfinite(answer.loss)] = answer.loss[list(faults)] = np.inf
-        self._fault = None
-        for index, fault in list(faults.items())[:1]:
-            where = net.layout.locate(index)
-            self._fault = f"{where} left the model's domain: {fault} Lower the rate, or set cap=."
-        return answer
-
-    def scores(self, net: _Point) -> Array:
-        theta = net.inside
-        data, at = self._view(net.family, theta)
-        if (rows := net.family.excitation(theta, data)) is None:
-            rows = net.family.score(theta, data)
-        rows = picked(rows, at) / self.rows**0.5
-        rows = rows.reshape(len(theta), -1, theta.shape[1])
-        return np.linalg.qr(rows, mode="r") if rows.shape[1] > rows.shape[2] else rows
-
-    def _obstacle(self, net: _Point, run: int, tol: float) -> str | None:
-        """Why a run whose loss is flat is not at a minimum, by a Newton step in each parameter."""
-        model, theta = net.family, net.flat[run : run + 1]
-        data = self._data[run : run + 1] if len(self._data) > 1 else self._data
-        scores = model.score(theta, data)[0]
-        level, slopes = model.log_prob(theta, data).mean(), scores.mean(axis=0)
-        steps, reach = slopes / (scores**2).mean(axis=0), _PROBE * np.maximum(np.abs(theta[0]), 1)
-        tol, stall = max(tol, 8 * EPS * abs(level)), None
-        for i in np.flatnonzero(steps * slopes > 2 * tol):
-            moved, named = theta.copy(), f"{model.model.names[i]} = {theta[0, i]:.3g}"
-            moved[0, i] += np.clip(steps[i], -reach[i], reach[i])
-            limit = "the loss is not finite"
-            try:
-                model.check(moved)
-                gain = model.log_prob(moved, data).mean() - level
-            except ValueError as error:
-                gain, limit = np.nan, str(error).partition(", got ")[0].rstrip(".")
-            if not np.isfinite(gain):
-                return (
-                    f"{named} is at the edge of the domain ({limit}), and the loss falls outward. "
-                    "Learn in a Chart with no edge there, such as logit_chart(), or start anew."
-                )
-            if gain > _STALLED * tol:
-                stall = (
-                    f"the steps have died away, but a change of {named} still lowers the loss. "
-                    "Raise the rate, or learn again from these parameters."
-                )
-        return stall
+            family.check(moved)
+            gain, limit = family.log_prob(moved, data).mean() - level, "the loss is not finite."
+        except ValueError as error:
+            gain, limit = np.nan, str(error)
+        if not np.isfinite(gain):
+            return (
+                f"{named} is at the edge of the domain, and the loss falls outward. Start anew, or "
+                f"learn in a Chart with no edge there. A step further, {limit}"
+            )
+        if gain > _STALLED * tol:
+            stall = (
+                f"the steps have died away, but a change of {named} still lowers the loss. Raise "
+                "the rate, or learn again from these parameters."
+            )
+    return stall
 
 
 def _result(result: TrainResult) -> LearnResult:
@@ -244,11 +222,11 @@ def learn(
     >>> learn(mixture, [0.5, -1.0, 1.0], data).parameters.round(1)
     array([ 0.3, -2. ,  2. ])
     """
-    at = Place.checked(family_of(model), theta)
-    examples = _Likelihood(at.examples(data)[0])
-    if not (examples.rows and len(at.flat)):
+    start = place_of(model, theta)
+    start, (data, _) = start.with_parameters(start.flat), start.examples(data)
+    examples = _Likelihood(data)
+    if not (examples.rows and len(start.flat)):
         raise ValueError("theta and data must not be empty. Pass a start, and some examples.")
-    start = _Point(at.family, theta := at.flat.copy(), at.layout, theta)
     plan = Plan.checked(
         start,
         examples.rows,
@@ -262,7 +240,8 @@ def learn(
         progress=progress,
     )
     with np.errstate(all="ignore"):
-        loss = examples.evaluate(start, slopes=plan.needs.whole_table).loss
-    export("The loss at the start", loss, axes=0)
-    result: LearnResult = on_table(start, examples, plan, _result, examples)
+        first = examples.means(start.family, start.flat, plan.needs.whole_table)
+    export("The loss at the start", first.loss, axes=0)
+    examples.remember(start, first)
+    result: LearnResult = on_table(start, examples, plan, _result, _InNats(data))
     return result

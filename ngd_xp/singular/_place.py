@@ -1,6 +1,5 @@
 """A model at a batch of θ: it checks arguments on the way in, and results on the way out."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -34,24 +33,12 @@ class Place:
                 f"{name} must have shape (..., {dim}), for ({listed(names)}); got {theta.shape}."
             )
         place = cls(family, theta.reshape(-1, dim), Layout(theta.shape[:-1], 1, 1, (), ("W",)))
-        for index, fault in place.faults.items():
-            where = place.layout.locate(index)
-            raise ValueError(f"{name}{where} is outside the model's domain: {fault}")
+        if family.fault(place.flat) is not None:
+            for index, one in enumerate(place.flat):
+                if (fault := family.fault(one[None])) is not None:
+                    where = place.layout.locate(index)
+                    raise ValueError(f"{name}{where} is outside the model's domain: {fault}")
         return place
-
-    @functools.cached_property
-    def faults(self) -> dict[int, str]:
-        """What is wrong with each member of the batch that is outside the domain."""
-
-        def fault(theta: Array) -> str | None:
-            try:
-                self.family.check(theta)
-            except ValueError as error:
-                return str(error)
-            return None
-
-        found = map(fault, self.flat[:, None]) if fault(self.flat) is not None else ()
-        return {index: words for index, words in enumerate(found) if words is not None}
 
     @property
     def batch(self) -> Shape:

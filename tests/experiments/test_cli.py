@@ -56,6 +56,7 @@ def reproduce(tmp_path, monkeypatch):
     for name, experiment in EXPERIMENTS.items():
         least = {"run": EXPERIMENTS["figure3"].run, "plot": lambda numbers, figure: None}
         monkeypatch.setitem(EXPERIMENTS, name, experiment._replace(**least))
+    monkeypatch.setattr("ngd_xp._progress._QUIET_SECONDS", 0)
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, path, dpi: path.touch())
     return lambda out=tmp_path: main(["reproduce", "all", "--out", str(out)])
 

@@ -138,3 +138,17 @@ def test_worse_than_the_start_does_not_depend_on_units(scale, rate, worse):
     descent, data = optim.GradientDescent(rate * scale**2), scale * np.array([-0.99, 0.99])
     result = sg.learn(Normal(), [scale / 7, scale], data, optimizer=descent, epochs=1)
     assert result.reason.startswith("Diverged") == worse
+
+
+def test_runs_that_try_steps_outside_the_domain_leave_the_others_alone():
+    data = np.random.default_rng(0).normal(size=(5, 30)) * [[1], [1e-3], [1], [1], [1e-2]]
+    result = sg.learn(Normal(), np.tile([0.0, 1.0], (5, 1)), data, tol=1e-13)
+    assert result.converged.all()
+    assert_allclose(result.parameters.T, [data.mean(axis=1), data.std(axis=1)], rtol=1e-5)
+
+
+def test_a_fault_at_the_start_or_in_size_is_no_divergence():
+    with pytest.raises(ValueError, match=r"^scale must be positive"):
+        sg.learn(Normal(), [0, -1], [1.0])
+    with pytest.raises(MemoryError, match="the limit is"):
+        sg.learn(sg.ARMA(100, 0), np.zeros((100, 100)), np.zeros(30_000))
