@@ -77,6 +77,11 @@ def estimator(kind, x, y, weights, **classes):
     return model.net_, model.predict(x), model.score(x, y, weights)
 
 
+def per_run(kind, rate, damping):
+    optimizer = kind(rate, damping=damping)
+    return optimizer.rate, optimizer.damping
+
+
 def online(make, x):
     return make(x).update(x)(x)
 
@@ -123,6 +128,14 @@ CALLS = {
     "dynamics.stream": [(lambda cov: list(dynamics.stream(NET, 3, cov=cov, rng=0)), COV)],
     "dynamics.population_loss": [(lambda c: dynamics.population_loss(NET, ANGLES, cov=c), COV)],
     "dynamics.from_overlaps": [(dynamics.from_overlaps, COV, COV / 2, COV)],
+    "optim.inverse_time": [(optim.inverse_time(), 1 + WEIGHTS)],
+    "optim.search_then_converge": [(optim.search_then_converge(0.1, 1.0), 1 + WEIGHTS)],
+    "optim.GradientDescent": [(lambda rate: optim.GradientDescent(rate).rate, abs(B))],
+    "optim.Adam": [(lambda rate: optim.Adam(rate).rate, abs(B))],
+    **{
+        f"optim.{kind.__name__}": [(functools.partial(per_run, kind), abs(B), abs(A))]
+        for kind in (optim.NaturalGradient, optim.AdaptiveNaturalGradient)
+    },
     "paper.d1": [(paper.d1, abs(A), B)],
     "paper.d2": [(paper.d2, abs(A), B)],
     "preprocessing.Whitener": [(preprocessing.Whitener, X), (WHITE, X)],

@@ -23,11 +23,13 @@ from ._records import (
 from ._values import lasting, read_value, write_value
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-# More is known of the states of version 1: the class, and how many axes of length d arrays have.
-_VERSION_1 = {
-    "NaturalGradient": ("NaturalState", 1),
-    "AdaptiveNaturalGradient": ("AdaptiveState", 2),
-    "DampedNaturalGradient": ("DampedState", 0),
+# States that are checked in full: the class, and its arrays' later axes in multiples of d.
+_KNOWN = {
+    "GradientDescent": ("MomentumState", [1]),
+    "Adam": ("AdamState", [2]),
+    "NaturalGradient": ("NaturalState", [1]),
+    "AdaptiveNaturalGradient": ("AdaptiveState", [1, 1]),
+    "DampedNaturalGradient": ("DampedState", []),
 }
 
 
@@ -89,16 +91,17 @@ def _check_built_in(state: Any, fit: Fit, count: int, made: int) -> None:
     require(fit.optimizer in optim.__all__, f"the optimizer {fit.optimizer!r} is unknown")
     counted = state if isinstance(state, int) else getattr(state, "made", made)
     require(counted == made, f"{what} does not have the run's {made} updates")
-    if fit.optimizer not in _VERSION_1:
+    plain = fit.optimizer == "GradientDescent" and isinstance(state, int | None)
+    if plain or fit.optimizer not in _KNOWN:
         return
-    kind, axes = _VERSION_1[fit.optimizer]
+    kind, axes = _KNOWN[fit.optimizer]
     require(type(state).__name__ == kind, f"{what} must be a {kind}")
     for name, x in lasting(state).items():
         if name == "cursor":
             require(type(x) is int and 0 <= x < d, f"{what} has a cursor past the last parameter")
         elif name != "made" and (made or name != "anchor"):
-            shape, dtypes = (count, *[d] * axes), FLOATS if name == "anchor" else ("float64",)
-            check_array(f"the {name} in {what}", x, shape, dtypes)
+            dtypes = FLOATS if name == "anchor" else ("float64",)
+            check_array(f"the {name} in {what}", x, (count, *(k * d for k in axes)), dtypes)
             require(axes or not (x < 0).any(), f"{what} has a negative number")
 
 

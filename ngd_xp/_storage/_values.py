@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,12 @@ _NUMBERS = {"float": float, "complex": complex}
 _CONTAINERS = {"tuple": tuple, "list": list, "dict": dict}
 _VERSION_1 = {"natural": "NaturalState", "adaptive": "AdaptiveState", "damped": "DampedState"}
 
-# All else that a file may build: the dataclasses and named tuples of `optim`.
-_OPTIM = {
+# All else that a file may build: the dataclasses and named tuples of `optim`, and those that are
+# defined beside a record.
+_MODULES = [module for _, module in inspect.getmembers(optim, inspect.ismodule)]
+_PARTS = {
     name.lstrip("_"): cls
-    for _, module in inspect.getmembers(optim, inspect.ismodule)
+    for module in [*_MODULES, *(sys.modules[record.__module__] for record in RECORDS.values())]
     for name, cls in inspect.getmembers(module, inspect.isclass)
     if cls.__module__ == module.__name__
     and (dataclasses.is_dataclass(cls) or issubclass(cls, tuple))
@@ -49,7 +52,7 @@ def write_value(writer: Writer, name: str, value: Any) -> Any:
         items = enumerate(value.items() if kind is dict else value)
         written = [write_value(writer, f"{name}.{i}", x) for i, x in items]
         return {kind.__name__: [pair["tuple"] for pair in written] if kind is dict else written}
-    if (RECORDS | _OPTIM).get(tag := kind.__name__.lstrip("_")) is kind:
+    if (RECORDS | _PARTS).get(tag := kind.__name__.lstrip("_")) is kind:
         return {tag: {k: write_value(writer, f"{name}.{k}", x) for k, x in lasting(value).items()}}
     if isinstance(value, Perceptron | Reparametrized):
         net = write_network(writer, name, value)
@@ -90,9 +93,9 @@ def read_value(reader: Reader, record: Any) -> Any:
     if tag in _CONTAINERS and isinstance(body, list):
         items = [read_value(reader, {"tuple": x} if tag == "dict" else x) for x in body]
         return _built(_CONTAINERS[tag], items)
-    require(tag in (RECORDS | _OPTIM) and isinstance(body, dict), unknown)
+    require(tag in (RECORDS | _PARTS) and isinstance(body, dict), unknown)
     value = _built(
-        (RECORDS | _OPTIM)[tag], **{key: read_value(reader, x) for key, x in body.items()}
+        (RECORDS | _PARTS)[tag], **{key: read_value(reader, x) for key, x in body.items()}
     )
     require(body.keys() <= lasting(value).keys(), unknown)
     return value

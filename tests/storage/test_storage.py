@@ -213,6 +213,8 @@ def test_a_plain_state_of_ones_own_keeps_its_types(again):
 
 def test_any_optimizer_and_its_state_can_be_held(again):
     schedule = optim.search_then_converge(0.01, 1.0)
+    each = optim.NaturalGradient([[0.1, 0.2]], damping=[[1.0, 2.0]])
+    assert again(holding(each)).state.optimizer == each
     for name in optim.__all__:
         if name != "Optimizer" and hasattr(kind := getattr(optim, name), "update"):
             optimizer = kind() if kind is optim.DampedNaturalGradient else kind(schedule)
@@ -272,6 +274,7 @@ def general():
         (lambda: Special([[1.0]]), TypeError, "class Special"),
         (lambda: holding([1, {2}]), TypeError, r"state.optimizer.1 is of class set"),
         (lambda: holding(collections.namedtuple("Pair", "a")(1)), TypeError, "class Pair"),
+        (lambda: holding(optim.Adam(lambda t: 0.1)), TypeError, "rate is of class function"),
         (lambda: holding(np.array([None])), TypeError, "dtype object"),
         (lambda: holding(np.ma.array([1.0])), TypeError, "MaskedArray"),
         (lambda: holding(0, rng=np.random.Generator(Bits(0))), TypeError, "runs on Bits"),
@@ -416,7 +419,20 @@ def test_an_inconsistent_or_newer_file(path, name, change, message):
         ngd.load(path)
 
 
-# The files below were written once, in version 1, and are never written again.
+# The files below were written once, and are never written again.
+
+WITH_MEMORY = {"adam": optim.Adam(0.01), "momentum": optim.GradientDescent(0.01, momentum=0.5)}
+
+
+@pytest.mark.parametrize(("name", "array"), [("adam", "moments"), ("momentum", "velocity")])
+def test_a_run_of_version_2(path, name, array):
+    run = functools.partial(ngd.train, x=X, z=Z, optimizer=WITH_MEMORY[name], shuffle=False)
+    loaded = ngd.load(DATA / f"v2-{name}.npz")
+    rest = run(loaded.net, epochs=2, state=loaded.state)
+    assert_close(rest.net.parameters, run(start(), epochs=4).net.parameters)
+    rewrite(DATA / f"v2-{name}.npz", path, member(f"state.optimizer.{array}", np.zeros((1, 3))))
+    with pytest.raises(ValueError, match=f"the {array} in the state"):
+        ngd.load(path)
 
 
 def test_a_network_of_version_1(path):
