@@ -204,16 +204,13 @@ def assess(
     data = replace(data, x=backend.cast(data.x), z=backend.cast(backend.gather(data.z)))
     rows = rows_shape(x)
     data = data.weighted(backend.zeros(rows) + 1 if sample_weight is None else sample_weight, rows)
+    data = data.without_idle_rows()
     mass, scales = float(backend.read(data.mass)[0]), symmetry_of(net.activation, backend).scales
     parts = Parts(*(backend.cast(backend.gather(part)) for part in net.parts))
 
     with np.errstate(all="ignore"):
         _, hidden, f = forward(parts, net.activation, backend, data.x, None, slopes=False)
-        # Rows of weight zero may have overflowed.
-        hidden, f, z = (
-            xp.where(data.weights > 0, y, 0 * data.weights) for y in (hidden, f, data.z)
-        )
-        data, eps = replace(data, z=z), float(xp.finfo(net.dtype).eps)
+        eps = float(xp.finfo(net.dtype).eps)
         mean, perfect = _gaussian(data, f, eps) if kind == spec.SQUARED else _categorical(data, f)
         if not math.isfinite(total := mass * mean):
             raise ValueError(
