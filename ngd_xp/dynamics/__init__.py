@@ -5,6 +5,7 @@ from ._curve import learning_curve
 from ._distance import parameter_error
 from ._examples import draw, stream
 from ._flow import flow
+from ._hessian import Hessian, hessian
 from ._integrate import FlowResult
 from ._overlaps import from_overlaps, overlaps, random_pair
 from ._population import mean_field, population_loss
@@ -13,11 +14,13 @@ from ._record import Record
 __all__ = [
     "Angles",
     "FlowResult",
+    "Hessian",
     "Record",
     "Reparametrized",
     "draw",
     "flow",
     "from_overlaps",
+    "hessian",
     "learning_curve",
     "mean_field",
     "overlaps",

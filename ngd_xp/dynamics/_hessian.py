@@ -1,0 +1,158 @@
+"""The population loss's Hessian: G, plus E[(f − f*)∇²f], which couples a unit only with itself.
+
+Stein's identity gives φ″ from φ′: E[φ″(sz + b) Heₐ(z) F] = E[g (Heₐ₊₁ F − Heₐ ∂F/∂z)] / s.
+"""
+
+import functools
+
+import numpy as np
+
+from .. import _activations
+from .._backend import Array, Backend, on_device, spec
+from .._checks import Pending, check_size
+from .._fisher import White
+from .._models import network_of
+from .._network import Parts, Perceptron
+from .._operators import Operator, Split
+from .._tables import Units, cross_moments
+from ._pair import Model, Pair
+from ._residual import Residual
+
+# Dividing by a norm s loses 1e-16/s. So a far smaller unit is taken as a constant, and its φ″ as
+# the mean under a blur of this width in h, which costs the square of it.
+_BLUR, _SMALLER = 1e-5, 1e-3
+_LEAST_SINE = 1e-8  # a jump's slope comes from a difference across the pair's angle
+
+
+class Hessian(Operator):
+    """The Hessian of the population loss in the student's parameters. `hessian` builds it."""
+
+
+def _blurred(backend: Backend, units: Units) -> Units:
+    """The units, of which those with next to no weights have a blur in their place."""
+    xp, activation, width = backend.xp, units.activation, _BLUR + 0 * units.s
+    for kink in _activations.kinks_of(activation):
+        beside = backend.put(kink + 1e-12 * max(1, abs(kink)) * np.array([-1, 1]))
+        left, right = backend.read(_activations.derivative(activation, backend, beside))
+        if abs(right - left) > 1e-8 * max(1, abs(left)):  # the blur must stay clear of a jump
+            width = xp.minimum(width, xp.abs(units.b - kink) / (spec.NEAR_REACH + 1))
+    if not backend.holds(units.s + width > spec.VANISHED):
+        raise ValueError(
+            "The loss has no Hessian where a unit's weights are zero and its threshold lies on a "
+            "kink of the activation. Move that unit a little."
+        )
+    small = units.s < _SMALLER * width
+    directions = units.U * backend.cast(~small)[..., None]
+    return units._replace(s=xp.where(small, width, units.s), U=directions)
+
+
+def _moments(backend: Backend, own: Units, other: Units) -> tuple[Array, Array]:
+    """`cross_moments` of φ′ and of φ″ with the other's value, each (B, m, k, 3, 3)."""
+    xp, smooth = backend.xp, _activations.has_slope(other.activation)
+    value, slope = _activations.value, _activations.derivative
+    betas, sine = ((value, slope), 0.0) if smooth else ((value,), _LEAST_SINE)
+    X = cross_moments(backend, own, (slope,), other, betas, 3, sine)
+    # ∂/∂z is ρ/σ times ∂/∂y, and that can move onto y's polynomial.
+    along = other.s[:, None, :, None, None] * X[..., :3, 4:7] if smooth else X[..., :3, 1:4]
+    along = (own.U @ other.U.mT)[..., None, None] * along
+    return X[..., :3, :3], (X[..., 1:, :3] - along) / xp.reshape(own.s, (*own.s.shape, 1, 1, 1))
+
+
+class _Curvature(Split):
+    """In the span of the student's and the teacher's weights. Off it, H is C plus a diagonal."""
+
+    def __init__(self, net: Perceptron, residual: Residual) -> None:
+        backend, xp, student = net.backend, net.backend.xp, residual.student
+        self.net, self.basis = net, residual.span.basis if "W" in net.layout.trained else None
+        _, s, _, U = residual.own
+        small = student.with_parts(student.parts._replace(W=s[..., None] * U), xp.float64)
+        self._G = White.of(small, backend.zeros((net.layout.p,)) + 1, Pending(backend))
+
+        own, groups = _blurred(backend, residual.own), residual.groups
+        found = zip(*(_moments(backend, own, group.units) for group in groups), strict=True)
+        X, Y = (xp.concat(moments, axis=2) for moments in found)
+        weights = xp.concat([group.weights for group in groups], axis=1)
+        others, u = xp.concat([group.units.U for group in groups], axis=1), own.U[:, :, None, :]
+        e = others[:, None, ...] - (own.U @ others.mT)[..., None] * u  # along y, (B, m, units, r)
+        Y = (student.parts.a @ weights.mT)[..., None, None] * Y
+
+        def vectors(M: Array, a: int = 0) -> Array:
+            """The mean of x times what M holds the moments of."""
+            return M[..., a + 1, :1] * u + M[..., a, 1:2] * e
+
+        # Each unit's blocks, by the parts that they join.
+        self._bb = xp.sum(Y[..., 0, 0], axis=-1)
+        self._Wb = xp.sum(vectors(Y), axis=2)
+        self._ba = X[..., 0, 0] @ weights
+        self._Wa = vectors(X).mT @ weights[:, None, ...]
+        self._WW = self._bb[..., None, None] * backend.eye(u.shape[-1])
+        self._WW += u.mT @ xp.sum(vectors(Y, 1), axis=2, keepdims=True)
+        self._WW += e.mT @ vectors(Y[..., 1:])
+
+    def core_times(self, X: Array) -> Array:
+        backend, xp, layout = self.backend, self.backend.xp, self._G.layout
+        given = layout.split(backend, X)
+        dW, da, db, dc = (
+            given[part] if part in given else backend.zeros((*X.shape[:2], *shape))
+            for part, shape in layout.shapes.items()
+        )
+        dW, da, db = (xp.moveaxis(x, 1, 2) for x in (dW, da, db[..., None]))  # each unit's rows
+        Wb, ba = self._Wb[:, :, None, :], self._ba[:, :, None, :]
+        W = dW @ self._WW + da @ self._Wa.mT + db * Wb
+        b = dW @ Wb.mT + da @ ba.mT + db * self._bb[..., None, None]
+        W, a, b = (xp.moveaxis(x, 2, 1) for x in (W, dW @ self._Wa + db * ba, b[..., 0]))
+        return self._G.times(X) + layout.join(backend, Parts(W, a, b, 0 * dc))
+
+    @functools.cached_property
+    def _core(self) -> Array:
+        backend, layout = self.backend, self._G.layout
+        shape = (layout.count, layout.d, layout.d)
+        check_size("The Hessian's dense core", shape, "Use H @ v or H.to_scipy(), which need none.")
+        return self.core_times(backend.xp.broadcast_to(backend.eye(layout.d), shape))
+
+    def core(self) -> Array:
+        return self._core
+
+    def outside(self) -> Array:
+        return self._G.outside() + self._bb[..., None] * self.backend.eye(self.layout.m)
+
+
+@on_device
+def hessian(student: Perceptron, teacher: Model) -> Hessian:
+    """The Hessian of `population_loss`, H = G + E[(f − f*)∇²f], as an operator.
+
+    It is the Fisher matrix G where the student has the teacher's function. Elsewhere it may be
+    indefinite, and on a plateau its negative eigenvalue sets the time to escape.
+
+    Parameters
+    ----------
+    student, teacher : Perceptron
+        As for `population_loss`, with m and k units. The activations may have kinks.
+
+    Returns
+    -------
+    Hessian
+        An operator of shape (..., d, d), in the order of ``student.parameters``. With
+        r = m + k, building it is O(nr²) and a product O(nmr). Its spectrum takes O(m³r³).
+
+    Examples
+    --------
+    At zero, a quadratic unit feels only the teacher's pull, which is strongest along its weights:
+
+    >>> import ngd_xp as ngd
+    >>> student, teacher = (ngd.Perceptron([[w], [0]], activation="quadratic") for w in (0, 1))
+    >>> hessian(student, teacher).eigvalsh().round(6)
+    array([-6., -2.])
+    """
+    pair = Pair.checked(student, teacher)
+    if not isinstance(pair.student, Perceptron):
+        raise TypeError(
+            "student must be a Perceptron, as other coordinates would need their own second "
+            "derivatives. Pass student.net for the Hessian in its weights."
+        )
+    _activations.require_slope(pair.student.activation)
+    layout, width = student.layout, student.layout.m + teacher.layout.m
+    shape = (*layout.batch, layout.m, width, max(32, min(layout.n, width)))
+    check_size("The Hessian's blocks", shape, "Use fewer units or a smaller batch.")
+    net = pair.student.with_parts(pair.student.parts, pair.dtype)
+    return Hessian(_Curvature(net, Residual.of(pair.student, network_of(pair.teacher))))
