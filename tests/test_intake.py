@@ -136,6 +136,11 @@ CALLS = {
         f"optim.{kind.__name__}": [(functools.partial(per_run, kind), abs(B), abs(A))]
         for kind in (optim.NaturalGradient, optim.AdaptiveNaturalGradient)
     },
+    "dynamics.random_pair": [(lambda a: dynamics.random_pair(9, 2, rng=0, student={"a": a}), A)],
+    "dynamics.learning_curve": [
+        (lambda t: dynamics.learning_curve(NET, NET, t, 0.5, tol=1e-2).loss, TIMES)
+    ],
+    "dynamics.Hessian": [(dynamics.hessian(NET, NET).__matmul__, V)],
     "paper.d1": [(paper.d1, abs(A), B)],
     "paper.d2": [(paper.d2, abs(A), B)],
     "preprocessing.Whitener": [(preprocessing.Whitener, X), (WHITE, X)],

@@ -164,7 +164,7 @@ def learning_curve(
         raise ValueError(f"points must be a power of 2, such as 2**18; got {points}.")
     check_size("The sample", (points, 1 if is_exact(student, teacher) else r), "Lower points.")
     damping = checked_damping(student, natural, damping)
-    variances = _numbers("noise_std", noise_std, backend, (layout.p,), "output") ** 2
+    noise_std = _numbers("noise_std", noise_std, backend, (layout.p,), "output")
     mean_loss(student, teacher)  # weights that start out of range are the arguments' fault
 
     def rate_of(run: int, alpha: float) -> float:
@@ -182,7 +182,7 @@ def learning_curve(
         )
         own = None if damping is None else backend.read(damping)[at : at + 1]
         run = Equations(
-            next(nets), next(nets), functools.partial(rate_of, at), own, variances, points
+            next(nets), next(nets), functools.partial(rate_of, at), own, noise_std, points
         )
         runs.append(run)
         done = 0

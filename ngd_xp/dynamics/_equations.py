@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._backend import NUMPY, Array
-from .._errors import ConvergenceError
+from .._errors import ConvergenceError, SingularFisherError
 from .._models import metric_of, within_range
 from .._network import Parts, Perceptron
 from .._status import SOUND, Code, Status
@@ -20,6 +20,7 @@ from ._residual import Residual
 
 _UNRESOLVED = 1e-14  # the field's rounding hides an entry of the state below this
 _HUGE = 1e50
+_DIVERGED = "Its weights diverged. Lower the rate."
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Equations:
     teacher: Perceptron
     rate: Callable[[float], float]
     damping: Array  # (1,), or None for the ordinary gradient
-    variances: Array  # of the noise, (p,)
+    noise_std: Array  # (p,)
     points: int
     error: float = 0.0  # the greatest estimate so far, for a sampled D
     doubt: Status = SOUND  # of the first badly conditioned Fisher matrix
@@ -52,7 +53,7 @@ class Equations:
             parts = Parts(W[None], a.reshape(1, m, p), b[None], c[None])
             if within_range(net := self.student.with_parts(parts, np.float64)).all():
                 return net
-        raise ConvergenceError("Its weights diverged. Lower the rate.")
+        raise ConvergenceError(_DIVERGED)
 
     def _natural(self, net: Perceptron, gradient: Parts) -> tuple[Parts, Array]:
         """(G + λI)⁻¹∇L, and P = (C + λI)⁻¹, which is that inverse on an input that no unit uses."""
@@ -71,9 +72,8 @@ class Equations:
         )
         return Parts(rows.W[:1, :, :-1], *(x[:1] for x in rows[1:])), rows.W[1:, :, -1]
 
-    def _velocity(self, alpha: float, state: Array) -> Array:
-        net, rate, k = self._network(state), self.rate(alpha), self.teacher.layout.m
-        trained, P = net.layout.trained, np.eye(net.layout.m)
+    def _change(self, net: Perceptron, rate: float) -> Array:
+        trained, P, k = net.layout.trained, np.eye(net.layout.m), self.teacher.layout.m
         gradient = Residual.of(net, self.teacher).gradient(np.ones(net.layout.p))
         parts = zip(Parts._fields, gradient, net.parts, strict=True)
         V = Parts(*(x if name in trained else 0 * own for name, x, own in parts))
@@ -82,10 +82,20 @@ class Equations:
         drift = V.W[0, :, k:] @ net.parts.W[0, :, k:].T
         change = drift + drift.T
         if "W" in trained:
-            D, error = diffusion(net, self.teacher, self.variances, self.points)
+            D, error = diffusion(net, self.teacher, self.noise_std**2, self.points)
             change -= rate * P @ D @ P
             self.error = max(self.error, error)
         return -rate * self._pack(V, change)
+
+    def _velocity(self, alpha: float, state: Array) -> Array:
+        net, rate = self._network(state), self.rate(alpha)
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):  # the next state will show it
+                return self._change(net, rate)
+        except ValueError as error:
+            if alpha == 0 or isinstance(error, SingularFisherError):
+                raise  # a fault at the start is the arguments'
+            raise ConvergenceError(_DIVERGED) from error  # out of the integrals' range
 
     def _jacobian(self, alpha: float, state: Array) -> Array:
         """By differences, from a little inside the cone of S, at whose rim the field has a kink."""

@@ -11,8 +11,6 @@ from ._field import field_at
 from ._pair import Model, Pair, root_of
 from ._residual import Residual
 
-_LEAST_NOISE = 1e-100
-
 
 def mean_loss(student: Model, teacher: Model) -> Array:
     """½E‖f − f*‖², (B,), for a float64 pair."""
@@ -24,11 +22,7 @@ def gradient_of(student: Model, teacher: Model, noise_std: Any = 1.0) -> Array:
     """v₁ in the student's own parameters, (B, d) or (B, k), for a float64 pair."""
     backend, layout, pending = student.backend, student.layout, Pending(student.backend)
     noise_std = as_positive("noise_std", noise_std, pending, (layout.p,), "output")
-    pending.require(
-        (noise_std > _LEAST_NOISE) & (noise_std < 1 / _LEAST_NOISE),
-        lambda: "noise_std or its reciprocal is too large. Rescale the output.",
-    )
-    residual = Residual.of(network_of(student), network_of(teacher), pending)
+    residual = Residual.of(network_of(student), network_of(teacher), noise_std, pending)
     gradient = layout.join(backend, residual.gradient(noise_std**-2))
     return pull_back(student, gradient[:, None, :])[:, 0, :]
 

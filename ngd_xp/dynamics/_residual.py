@@ -44,7 +44,11 @@ class Residual:
 
     @classmethod
     def of(
-        cls, student: Perceptron, teacher: Perceptron, pending: Pending | None = None
+        cls,
+        student: Perceptron,
+        teacher: Perceptron,
+        noise_std: Array = 1.0,
+        pending: Pending | None = None,
     ) -> "Residual":
         """For a float64 pair, with one read that also settles `pending`."""
         backend, xp, ours = student.backend, student.backend.xp, student.parts
@@ -55,9 +59,10 @@ class Residual:
         pairs = ((ours.W, theirs.W), (ours.a, -theirs.a), (ours.b, theirs.b))
         W, a, b = (xp.concat(pair, axis=1) for pair in pairs)
         c = (ours.c - theirs.c)[:, None, :]
+        sizes = 1 + xp.abs(xp.concat([a, c], axis=1))
         pending.require(
-            xp.abs(xp.concat([a, c], axis=1)) < _LARGEST_OUTPUT,
-            lambda: f"a and c must be below {_LARGEST_OUTPUT:g} in size. Rescale the output.",
+            (sizes / _LARGEST_OUTPUT < noise_std) & (noise_std < _LARGEST_OUTPUT),
+            lambda: "a, c, noise_std or its reciprocal is too large. Rescale the output.",
         )
         level = False
 

@@ -173,6 +173,13 @@ def test_a_curve_that_ends_early_says_why(activation, options, words):
     assert np.isnan(record.loss).tolist() == [False, True]
 
 
+def test_a_curve_stops_where_its_own_activation_overflows():
+    linear_for_long = ngd.Activation(lambda h: np.where(abs(h) < 99, h, np.inf), np.ones_like)
+    pair = from_overlaps([[1]], [[0]], [[1]], activation=linear_for_long)
+    with pytest.warns(RuntimeWarning, match="diverged"):
+        assert learning_curve(*pair, [9], 5, tol=1e-2).diverged
+
+
 def test_a_sample_that_is_too_small_is_reported():
     with pytest.warns(RuntimeWarning, match="Raise points="):
         learning_curve(*from_overlaps(*START), [1e-3], 1, points=8)

@@ -251,7 +251,11 @@ BATCH = ngd.Perceptron(np.ones((3, 2, 2)))
         (lambda: population_loss(NET, NET, cov=[1, 1, 1]), ValueError, "cov must be a number"),
         (lambda: population_loss(NET, ngd.Perceptron(NET.W * 1e7)), ValueError, "Rescale"),
         (lambda: population_loss(NET, ngd.Perceptron(NET.W, c=1e200)), ValueError, "Rescale"),
-        (lambda: mean_field(NET, NET, noise_std=1e-200), ValueError, "Rescale"),
+        (
+            lambda: mean_field(NET, ngd.Perceptron(NET.W, c=1e90), noise_std=1e-90),
+            ValueError,
+            "Rescale",
+        ),
         (lambda: mean_field(NET, NET, damping=0.1), ValueError, "natural=True"),
         (lambda: mean_field(NET, NET, natural="no"), TypeError, "natural must be"),
         (lambda: flow(BATCH, NET, [1]), ValueError, "one start"),

@@ -5,9 +5,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ngd_xp as ngd
+from ngd_xp import _activations
+from ngd_xp_kernels.bodies.activations import activate
 from tests.problems import assert_close, build, draw, two_units
 from tests.reference import definition
-from tests.reference.activations import ACTIVATIONS, POLYNOMIALS
+from tests.reference.activations import ACTIVATIONS, BUILTINS, POLYNOMIALS
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS | POLYNOMIALS)
@@ -21,6 +23,14 @@ def test_value_and_slope_keep_relative_accuracy(arrays, name):
     assert_allclose(
         arrays.get(net.gradient(x, 100.0))[:, 0], (value(h) - 100) * slope(h), rtol=1e-11
     )
+
+
+def test_each_entry_of_the_table_has_its_scalar_body():
+    h = np.array([0, 1e-12, -0.2, 0.3, -0.7, 2, -9, 25])
+    for name, entry in _activations.BUILTINS.items():
+        value, slope, _ = BUILTINS[name]
+        expected = np.transpose([value(h), slope(h) if slope else np.nan * h])
+        assert_allclose([activate(entry.kind, x) for x in h], expected, rtol=1e-12, err_msg=name)
 
 
 @pytest.mark.parametrize("name", POLYNOMIALS)
