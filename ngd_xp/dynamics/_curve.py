@@ -52,10 +52,10 @@ def _like(
 def _reduced(student: Perceptron, teacher: Perceptron) -> tuple[Parts, Parts]:
     """Both networks' parts on the host, with the same overlaps on k + m inputs."""
     backend, W, theirs = student.backend, student.parts.W, teacher.parts.W
-    grams = (backend.read(backend.inner(*x)) for x in ((W, W), (W, theirs), (theirs, theirs)))
+    Q, R, T = (backend.read(backend.inner(*x)) for x in ((W, W), (W, theirs), (theirs, theirs)))
     ours, theirs = (
         Parts(vectors.mT, *map(backend.read, net.parts[1:]))
-        for net, vectors in zip((student, teacher), vectors_with(*grams), strict=True)
+        for net, vectors in zip((student, teacher), vectors_with(Q, R, T), strict=True)
     )
     return ours, theirs
 
