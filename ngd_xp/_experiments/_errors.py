@@ -3,18 +3,8 @@
 import numpy as np
 
 from .. import singular
-from ._common import (
-    DASHED,
-    FOURTH,
-    NATURAL,
-    ORDINARY,
-    OTHER,
-    Advance,
-    Experiment,
-    Figure,
-    Numbers,
-    panels,
-)
+from ._common import Advance, Experiment, Figure, Numbers
+from ._look import DASHED, FOURTH, NATURAL, ORDINARY, OTHER, panels
 
 _N = 20
 _PRIORS = {"uniform": NATURAL, "smooth": OTHER, "jeffreys": FOURTH}

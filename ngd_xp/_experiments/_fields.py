@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 
 from ..dynamics import Angles, flow, mean_field, population_loss
-from ._common import BOUND, NATURAL, ORDINARY, Advance, Experiment, Figure, Numbers, panels
+from ._common import Advance, Experiment, Figure, Numbers
+from ._look import BOUND, NATURAL, ORDINARY, panels
 
 TEACHER = (0.0, 3 * np.pi / 4)
 

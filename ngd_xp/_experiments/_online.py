@@ -8,19 +8,9 @@ from .. import Perceptron, cramer_rao_bound, train
 from ..dynamics import Angles, parameter_error, stream
 from ..optim import GradientDescent, NaturalGradient, Optimizer, search_then_converge
 from ..paper import d1, d2
-from ._common import (
-    DASHED,
-    FOURTH,
-    NATURAL,
-    ORDINARY,
-    OTHER,
-    Advance,
-    Experiment,
-    Figure,
-    Numbers,
-    panels,
-)
+from ._common import Advance, Experiment, Figure, Numbers
 from ._fields import TEACHER
+from ._look import DASHED, FOURTH, NATURAL, ORDINARY, OTHER, panels
 
 _SETTINGS = {"ordinary": (1.25, 8.75), "natural": (0.05, 1.0)}  # η and c
 

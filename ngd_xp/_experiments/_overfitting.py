@@ -10,18 +10,8 @@ from typing import Any
 import numpy as np
 
 from .. import Perceptron, singular
-from ._common import (
-    BOUND,
-    NATURAL,
-    ORDINARY,
-    OTHER,
-    Advance,
-    Experiment,
-    Figure,
-    Numbers,
-    panels,
-    spaced,
-)
+from ._common import Advance, Experiment, Figure, Numbers, spaced
+from ._look import BOUND, NATURAL, ORDINARY, OTHER, panels
 
 _BIN = 0.05
 _BLOCK = 500  # data sets that are searched together, over the cells that they reach

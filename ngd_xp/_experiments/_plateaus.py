@@ -8,21 +8,8 @@ from typing import Any
 import numpy as np
 
 from .. import Perceptron, optim, singular
-from ._common import (
-    BOUND,
-    DASHED,
-    NATURAL,
-    ORDINARY,
-    OTHER,
-    Advance,
-    Experiment,
-    Figure,
-    Numbers,
-    band,
-    panels,
-    quartiles,
-    spaced,
-)
+from ._common import Advance, Experiment, Figure, Numbers, quartiles, spaced
+from ._look import BOUND, DASHED, NATURAL, ORDINARY, OTHER, band, panels
 
 _ARRIVED = 1e-6
 _RATE, _DAMPING, _CAP, _ROWS = 0.1, 1e-3, 0.2, 100

@@ -11,18 +11,8 @@ import numpy as np
 
 from .. import DivergenceError, Perceptron, train
 from ..optim import AdaptiveNaturalGradient, GradientDescent, Optimizer
-from ._common import (
-    NATURAL,
-    ORDINARY,
-    Advance,
-    Experiment,
-    Figure,
-    Numbers,
-    band,
-    panels,
-    quartiles,
-    spaced,
-)
+from ._common import Advance, Experiment, Figure, Numbers, quartiles, spaced
+from ._look import NATURAL, ORDINARY, band, panels
 
 # Descent's rates, with the likeliest first. A quick run tries only that one.
 _SERIES_RATES = {"raw": (0.4, 0.3, 0.5), "standardised": (0.3, 0.1, 0.2, 0.4, 0.5)}
