@@ -25,10 +25,12 @@ def kernel_or_lapack():
     for size in (24, 80, 288, 624, 840, 1_088):
         root = np.random.default_rng(0).normal(size=(1, size, 2 * size))
         A = root @ root.mT / (2 * size)
-        times = (
-            median_seconds(lambda A=A, factor=factor: factor(A.copy()), 31)
-            for factor in (cpu.factor, _lapack.cholesky)
+        given = (A, np.ones((1, size)), np.zeros(1), 0.0)
+        calls = (
+            lambda given=given: cpu.factor(*given),
+            lambda given=given: _lapack.cholesky(cpu.factor(*given, only_scale=True)[0]),
         )
+        times = (median_seconds(call, 31) for call in calls)
         print(f"{size:5}", *(f"{time * 1e6:11.1f}" for time in times))
 
 

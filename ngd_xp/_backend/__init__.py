@@ -61,6 +61,8 @@ def on_device(function: Callable[P, T]) -> Callable[P, T]:
     def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
         for value in (*args, *kwargs.values()):
             backend = getattr(value, "backend", None) or backend_of(value)
+            if backend is NUMPY:
+                break
             if isinstance(backend, Backend):
                 with backend.scope():
                     return function(*args, **kwargs)

@@ -60,19 +60,20 @@ def _by_halves(A: Array) -> tuple[Array, Array]:
     return A, np.concatenate(positive)
 
 
-def substitute(L: Array, V: Array, transposed: bool) -> None:
-    """Overwrite each row v of V with L⁻¹v or L⁻ᵀv."""
-    step = max(64, 2 * _TILE**3 // L.shape[-1] ** 2)
+def substitute(L: Array, V: Array, transposed: bool) -> Array:
+    """As `Backend.substitute`."""
+    V, step = np.array(V, order="C"), max(64, 2 * _TILE**3 // L.shape[-1] ** 2)
     for factor, rows in zip(L, V, strict=True):
         for some in np.split(rows, range(step, len(rows), step)):
             _by_blocks(factor, some, transposed)
+    return V
 
 
 def _by_blocks(L: Array, V: Array, transposed: bool) -> None:
     """Halve the triangle until the kernel suits it. The rest of the work is matrix products."""
     if len(L) <= _LEAF:
-        rows = np.array(V[None], order="C")
-        kernels().substitute(np.array(L[None], order="C"), rows, transposed)
+        L, rows = (np.array(x[None], order="C") for x in (L, V))
+        kernels().sweep(L, np.ones(L.shape[:2]), rows, not transposed, transposed)
         V[...] = rows[0]
         return
     first, second = slice(len(L) // 2), slice(len(L) // 2, None)

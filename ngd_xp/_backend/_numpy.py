@@ -16,6 +16,7 @@ _LAPACK_SIZE = 700  # from this order on, LAPACK takes over from the Schur kerne
 _LAPACK_WORK = 2**22  # from this size²·columns on, many columns are substituted by blocks
 _ACTIVATED_ENTRIES = 2**12  # fewer are not worth loading a kernel for
 _CACHED_ENTRIES = 2**18  # a slab of this many entries stays in cache between two products
+_FLOAT64 = np.dtype(np.float64)
 
 
 @functools.cache
@@ -39,14 +40,23 @@ class NumpyBackend(Backend):
         return np.asarray(x)
 
     def all_true(self, flags: list[Array]) -> list[bool]:
-        return [np.count_nonzero(flag) == flag.size for flag in flags]  # quicker than all()
+        return [0 not in flag.tobytes() for flag in flags]  # far quicker than all() on few entries
 
     def put(self, host: Any, dtype: Any = None) -> Array:
         return np.asarray(host, dtype=np.float64 if dtype is None else dtype)
 
     def cast(self, x: Array, dtype: Any = None) -> Array:
-        dtype = np.float64 if dtype is None else dtype
+        dtype = _FLOAT64 if dtype is None else dtype
         return x if x.dtype == dtype else x.astype(dtype)
+
+    def reshape(self, x: Array, shape: tuple[int, ...]) -> Array:
+        return x.reshape(shape)
+
+    def repeat(self, x: Array, times: int) -> Array:
+        return x.repeat(times, axis=-1)
+
+    def diagonal(self, A: Array) -> Array:
+        return A.diagonal(0, -2, -1)
 
     def transposed(self, x: Array) -> Array:
         return x.swapaxes(-1, -2)
@@ -79,25 +89,26 @@ class NumpyBackend(Backend):
 
         return erf(x)
 
-    def equilibrate(
-        self, A: Array, sizes: Array, damping: Array, shift: float
-    ) -> tuple[Array, Array]:
-        scaled, scale = kernels().equilibrate(_plain(A), _plain(sizes), _plain(damping), shift)
-        return scaled, scale
+    def factor(
+        self, A: Array, sizes: Array, damping: Array, shift: float, block: int
+    ) -> tuple[Array, Array, Array]:
+        large, arrays = A.shape[-1] >= _LAPACK_SIZE, map(_plain, (A, sizes, damping))
+        L, scale, positive = kernels().factor(*arrays, shift, only_scale=large)
+        if large:
+            L, positive = _lapack.cholesky(L)
+        return L, scale, positive
 
-    def cholesky(self, A: Array, block: int) -> tuple[Array, Array]:
-        if A.shape[-1] >= _LAPACK_SIZE:
-            return _lapack.cholesky(A)
-        A = _plain(A)
-        return A, kernels().factor(A)
+    def sweep(self, L: Array, scale: Array, V: Array, forward: bool, backward: bool) -> Array:
+        k, size = V.shape[-2:]
+        if k >= 8 and k * size**2 >= _LAPACK_WORK:
+            return super().sweep(L, scale, V, forward, backward)
+        solution = np.empty((len(L), k, size))
+        solution[...] = V
+        kernels().sweep(_plain(L), _plain(scale), solution, forward, backward)
+        return solution
 
     def substitute(self, L: Array, V: Array, transposed: bool = False) -> Array:
-        solution = np.array(V, order="C")
-        if V.shape[1] >= 8 and V.shape[1] * V.shape[2] ** 2 >= _LAPACK_WORK:
-            _lapack.substitute(L, solution, transposed)
-        else:
-            kernels().substitute(_plain(L), solution, transposed)
-        return solution
+        return _lapack.substitute(L, V, transposed)
 
     def combine(self, K: Array, V: Array, Y: Array, frame: Array, tail: Array) -> Array:
         batch, k, m, n = V.shape

@@ -64,7 +64,7 @@ class Backend:
         return np.from_dlpack(x, device="cpu")
 
     def all_true(self, flags: list[Array]) -> list[bool]:
-        """Whether each array is true throughout, in one read."""
+        """Whether each boolean array is true throughout, in one read."""
         answers = self.read(self.xp.stack([self.xp.all(flag) for flag in flags]))
         return [bool(answer) for answer in answers]
 
@@ -133,6 +133,20 @@ class Backend:
     def unravel(self, x: Array, m: int, n: int) -> Array:
         return self.xp.reshape(x, (*x.shape[:-1], m, n))
 
+    def reshape(self, x: Array, shape: tuple[int, ...]) -> Array:
+        return self.xp.reshape(x, shape)
+
+    def diagonal(self, A: Array) -> Array:
+        return self.xp.linalg.diagonal(A)
+
+    def repeat(self, x: Array, times: int) -> Array:
+        """Each entry so many times along the last axis."""
+        return self.ravel(self.xp.broadcast_to(x[..., None], (*x.shape, times)))
+
+    def wider(self, first: Any, second: Any) -> Any:
+        """The wider of two floating dtypes."""
+        return first if first == second else self.xp.float64
+
     def qr(self, x: Array) -> Any:
         return self.xp.linalg.qr(x)
 
@@ -182,15 +196,22 @@ class Backend:
         """What takes a diagonal of `sizes` to 1, from both sides."""
         return (sizes + self.cast(sizes < spec.VANISHED)) ** -0.5
 
-    def equilibrate(
-        self, A: Array, sizes: Array, damping: Array, shift: float
-    ) -> tuple[Array, Array]:
-        """S(A + λI)S + shift·I as a new array, and the diagonal of S = (sizes + λ)^(−½)."""
+    def factor(
+        self, A: Array, sizes: Array, damping: Array, shift: float, block: int
+    ) -> tuple[Array, Array, Array]:
+        """`cholesky` of S(A + λI)S + shift·I, around the diagonal of S = (sizes + λ)^(−½)."""
         scale = self.unit_scale(sizes + damping[:, None])
         scaled = A * scale[:, :, None]
         scaled *= scale[:, None, :]
         scaled += (damping[:, None] * scale * scale + shift)[..., None] * self.eye(A.shape[-1])
-        return scaled, scale
+        L, positive = self.cholesky(scaled, block)
+        return L, scale, positive
+
+    def sweep(self, L: Array, scale: Array, V: Array, forward: bool, backward: bool) -> Array:
+        """Multiply each row of V by L⁻¹S, then by SL⁻ᵀ, or by one of them."""
+        if forward:
+            V = self.substitute(L, V * scale[:, None, :])
+        return self.substitute(L, V, True) * scale[:, None, :] if backward else V
 
     def cholesky(self, A: Array, block: int) -> tuple[Array, Array]:
         """The lower factors of matrices with unit diagonal, and which were positive definite.

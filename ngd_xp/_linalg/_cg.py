@@ -36,6 +36,7 @@ class ConjugateGradients:
     scale: Array
     norm: Array
 
+    @np.errstate(all="ignore")
     def solve(
         self, V: Array, tol: float, max_steps: int, *, strict: bool, flat: float = 0.0
     ) -> Outcome:
@@ -48,38 +49,37 @@ class ConjugateGradients:
         def length(X: Array) -> Array:
             return xp.sqrt(backend.vecdot(X, X))
 
-        with np.errstate(all="ignore"):
-            # Two steps bring each row's largest scaled entry to 1, with no overflow on the way.
-            units = [_largest(backend, V)]
-            V = V / units[0]
-            units.append(_largest(backend, V * scale))
-            V = V / units[1]
-            plain, scaled = (backend.at_least(length(X), 1e-300) for X in (V, V * scale))
+        # Two steps bring each row's largest scaled entry to 1, with no overflow on the way.
+        units = [_largest(backend, V)]
+        V = V / units[0]
+        units.append(_largest(backend, V * scale))
+        V = V / units[1]
+        plain, scaled = (backend.at_least(length(X), 1e-300) for X in (V, V * scale))
 
-            def relative(R: Array) -> Array:
-                return xp.maximum(length(R) / plain, length(R * scale) / scaled)
+        def relative(R: Array) -> Array:
+            return xp.maximum(length(R) / plain, length(R * scale) / scaled)
 
-            X, R, steps = xp.zeros_like(V), V, 0
-            error = relative(R)
-            active, least = error > tol, xp.full_like(error, xp.inf)
-            # Rounding parts the updated residual from the true one, so later passes refine X.
-            for refining in itertools.chain([False], itertools.repeat(True)):
-                goal = backend.at_least(error * (_REFINEMENT if refining else _FIRST_PASS), tol)
-                change, taken, least = self._descend(
-                    R, active, least, flat, relative, goal, max_steps - steps
-                )
-                X, steps = X + change, steps + taken
-                R = V - self.times(X)
-                previous, error = error, relative(R)
-                converged = finished = error <= tol
-                if not strict:
-                    floor = _ROUNDING * self.norm[:, None] * length(X / scale)
-                    converged = finished | ((length(R * scale) <= floor) & (least > flat))
-                active = active & ~(converged if refining else finished)
-                active = active & (error < previous / 2) & (least > flat)
-                if steps >= max_steps or backend.all_true([~active])[0]:
-                    break
-            return Outcome(X * units[1] * units[0], steps, error, converged, least)
+        X, R, steps = xp.zeros_like(V), V, 0
+        error = relative(R)
+        active, least = error > tol, xp.full_like(error, xp.inf)
+        # Rounding parts the updated residual from the true one, so later passes refine X.
+        for refining in itertools.chain([False], itertools.repeat(True)):
+            goal = backend.at_least(error * (_REFINEMENT if refining else _FIRST_PASS), tol)
+            change, taken, least = self._descend(
+                R, active, least, flat, relative, goal, max_steps - steps
+            )
+            X, steps = X + change, steps + taken
+            R = V - self.times(X)
+            previous, error = error, relative(R)
+            converged = finished = error <= tol
+            if not strict:
+                floor = _ROUNDING * self.norm[:, None] * length(X / scale)
+                converged = finished | ((length(R * scale) <= floor) & (least > flat))
+            active = active & ~(converged if refining else finished)
+            active = active & (error < previous / 2) & (least > flat)
+            if steps >= max_steps or backend.holds(~active):
+                break
+        return Outcome(X * units[1] * units[0], steps, error, converged, least)
 
     def _descend(
         self,
@@ -97,7 +97,7 @@ class ConjugateGradients:
         zero = xp.zeros_like(least)
         energy, weights = zero + 1, self.scale[:, None, :] ** -2
         for step in range(max_steps):
-            if step % backend.steps_a_read == 0 and backend.all_true([~active])[0]:
+            if step % backend.steps_a_read == 0 and backend.holds(~active):
                 return X, step, least
             Z = self.precondition(R)
             previous, energy = energy, backend.vecdot(R, Z)

@@ -1,7 +1,7 @@
 """Factors of stacks of symmetric matrices, taken after scaling their diagonals to about 1."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,24 +47,19 @@ class Factor:
 
         `shift` is added to the scaled diagonal. It is for preconditioners alone.
         """
-        scaled, scale = backend.equilibrate(A, sizes, damping, shift)
-        L, positive = backend.cholesky(scaled, block)
-        return cls(backend, L, scale, positive)
-
-    def _whiten(self, V: Array) -> Array:
-        return self.backend.substitute(self.L, V * self.scale[:, None, :])
+        return cls(backend, *backend.factor(A, sizes, damping, shift, block))
 
     def colour(self, V: Array) -> Array:
         """Turn draws from N(0, I) into draws from N(0, (A + λI)⁻¹)."""
-        return self.backend.substitute(self.L, V, True) * self.scale[:, None, :]
+        return self.backend.sweep(self.L, self.scale, V, False, True)
 
     def solve(self, V: Array) -> Array:
-        return self.colour(self._whiten(V))
+        return self.backend.sweep(self.L, self.scale, V, True, True)
 
     @functools.cached_property
     def root(self) -> Array:
         """F = SL⁻ᵀ. What is taken from FFᵀ = (A + λI)⁻¹ cannot hold a negative variance."""
-        return self._whiten(self.backend.eye(self.L.shape[-1]))
+        return self.backend.sweep(self.L, self.scale, self.backend.eye(self.L.shape[-1]), True, False)
 
     @functools.cached_property
     def inverse(self) -> Array:
@@ -91,11 +86,7 @@ class Factor:
     def extremes(self) -> tuple[Array, Array]:
         """Estimates of the scaled matrix's least and greatest eigenvalues, by power iteration."""
         backend, L = self.backend, self.L
-        start = probe(backend, *L.shape[:2])
-
-        def inverse(x: Array) -> Array:
-            return backend.substitute(L, backend.substitute(L, x), True)
-
+        start, ones = probe(backend, *L.shape[:2]), backend.xp.ones_like(self.scale)
         with np.errstate(all="ignore"):
-            low = 1 / greatest_eigenvalue(backend, inverse, start)
+            low = 1 / greatest_eigenvalue(backend, replace(self, scale=ones).solve, start)
             return low, greatest_eigenvalue(backend, lambda x: (x @ L) @ L.mT, start)

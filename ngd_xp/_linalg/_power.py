@@ -1,5 +1,6 @@
 """Power iteration, for estimates of a condition number."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -9,10 +10,14 @@ from .._backend import Array, Backend
 _STEPS = 4
 
 
+@functools.lru_cache(maxsize=4)
+def _normals(size: int) -> Array:
+    return np.random.default_rng(0).standard_normal(size)
+
+
 def probe(backend: Backend, batch: int, size: int) -> Array:
     """A random row for each matrix, (B, 1, size). It is always the same, so that results repeat."""
-    row = backend.put(np.random.default_rng(0).standard_normal(size))
-    return backend.xp.broadcast_to(row, (batch, 1, size))
+    return backend.xp.broadcast_to(backend.put(_normals(size)), (batch, 1, size))
 
 
 def greatest_eigenvalue(backend: Backend, times: Callable[[Array], Array], x: Array) -> Array:

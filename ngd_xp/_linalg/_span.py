@@ -31,7 +31,7 @@ class Basis:
         return self.backend.matmul(self.mix, self.backend.cast(self.backend.gather(self.frame)))
 
     def _widest(self, V: Array) -> tuple[Array, Array]:
-        dtype = self.backend.xp.result_type(V.dtype, self.frame.dtype)
+        dtype = self.backend.wider(V.dtype, self.frame.dtype)
         return self.backend.cast(V, dtype), self.backend.cast(self.frame, dtype)[:, None, ...]
 
     def project(self, V: Array) -> Array:
@@ -64,15 +64,15 @@ def _normalise(backend: Backend, rows: Array) -> tuple[Array, Array]:
 
 def _from_gram(backend: Backend, rows: Array) -> tuple[Span, Array]:
     """The span by way of WᵀW, and the factor of accuracy that each unit loses that way."""
-    xp, (batch, m, _) = backend.xp, rows.shape
     gram = backend.inner(rows, rows)
-    squares = xp.linalg.diagonal(gram)
-    factor = Factor.of(backend, gram, squares, backend.zeros((batch,)), m)
-    usable = factor.positive[:, None] & (squares > _SMALLEST_SQUARE)
-    loss = backend.vecdot(factor.root, factor.root) * squares / backend.cast(usable)
-    return Span(xp.sqrt(squares), factor.L, Basis(backend, rows, factor.root.mT)), loss
+    squares = backend.diagonal(gram)
+    factor = Factor.of(backend, gram, squares, backend.zeros(rows.shape[:1]), rows.shape[1])
+    root, usable = factor.root, factor.positive[:, None] & (squares > _SMALLEST_SQUARE)
+    loss = backend.vecdot(root, root) * squares / backend.cast(usable)
+    return Span(backend.xp.sqrt(squares), factor.L, Basis(backend, rows, root.mT)), loss
 
 
+@np.errstate(all="ignore")
 def span_of(backend: Backend, rows: Array, decide: Callable[..., list[bool]]) -> Span:
     """Reduce the weight vectors, the rows of (B, m, n), to r = min(n, m) coordinates.
 
@@ -81,20 +81,18 @@ def span_of(backend: Backend, rows: Array, decide: Callable[..., list[bool]]) ->
     say whether each question is true throughout.
     """
     xp, (batch, m, n) = backend.xp, rows.shape
-    with np.errstate(all="ignore"):
-        if n <= m:
-            norms, directions = _normalise(backend, backend.cast(backend.gather(rows)))
-            decide(norms)
-            return Span(norms, directions, None)
-        single = rows.dtype == xp.float32 and m * n >= _FLOAT32_ENTRIES
-        span, loss = _from_gram(backend, rows if single else backend.cast(rows))
-        suits_float32, suits_float64 = decide(
-            span.norms, loss <= _LOSS_FLOAT32, loss <= _LOSS_FLOAT64
-        )
-        if suits_float32 if single else suits_float64:
-            return span
-        if suits_float64:
-            return _from_gram(backend, backend.cast(rows))[0]
-        Q, R = backend.qr(backend.transposed(backend.cast(rows)))
-        identity = xp.broadcast_to(backend.eye(m), (batch, m, m))
-        return Span(*_normalise(backend, R.mT), Basis(backend, backend.transposed(Q), identity))
+    if n <= m:
+        norms, directions = _normalise(backend, backend.cast(backend.gather(rows)))
+        decide(norms)
+        return Span(norms, directions, None)
+    single = m * n >= _FLOAT32_ENTRIES and rows.dtype == xp.float32
+    span, loss = _from_gram(backend, rows if single else backend.cast(rows))
+    limits = (_LOSS_FLOAT32, _LOSS_FLOAT64) if single else (_LOSS_FLOAT64,)
+    suits, *suits_float64 = decide(span.norms, *(loss <= limit for limit in limits))
+    if suits:
+        return span
+    if any(suits_float64):
+        return _from_gram(backend, backend.cast(rows))[0]
+    Q, R = backend.qr(backend.transposed(backend.cast(rows)))
+    identity = xp.broadcast_to(backend.eye(m), (batch, m, m))
+    return Span(*_normalise(backend, R.mT), Basis(backend, backend.transposed(Q), identity))

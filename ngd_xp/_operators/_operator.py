@@ -59,13 +59,13 @@ class Operator:
 
     def _product(self, system: System, v: Array) -> Array:
         """The product of this matrix, or of its inverse, with checked (..., d) or (..., d, k)."""
-        backend, xp, layout = self.backend, self.backend.xp, self.layout
+        backend, layout = self.backend, self.layout
         k = self._count_vectors(v)
-        V = backend.transposed(xp.reshape(v, (layout.count, layout.d, k)))
+        V = backend.transposed(backend.reshape(v, (layout.count, layout.d, k)))
         if k > 1:  # BLAS needs each vector's entries side by side
             V = backend.copy(V, V.dtype)
-        result = backend.cast(system.times(V), xp.result_type(v.dtype, self.dtype))
-        return xp.reshape(backend.transposed(result), v.shape)
+        result = backend.cast(system.times(V), backend.wider(v.dtype, self.dtype))
+        return backend.reshape(backend.transposed(result), v.shape)
 
     @on_device
     def __matmul__(self, v: Any) -> Array:

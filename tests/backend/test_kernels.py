@@ -19,7 +19,13 @@ from ngd_xp_kernels.cpu import launch
 from ngd_xp_kernels.cpu import solver as cpu
 from tests.problems import assert_close, draw
 
-BOUND = "import ngd_xp as ngd; print(float(ngd.cramer_rao_bound(ngd.Perceptron([[1], [0]]))))"
+# The quickest kernel to compile, on one equation: 2x = 6.
+SOLVE = """
+    import numpy as np
+    from ngd_xp_kernels.cpu.solver import sweep
+    sweep(np.full((1, 1, 1), 2.0), np.ones((1, 1)), x := np.full((1, 1, 1), 6.0), True, False)
+    print(x.item())
+"""
 
 
 def python(code, **environment):
@@ -40,8 +46,8 @@ def test_the_recursion_gives_the_cholesky_factor_and_a_status(order):
     root = np.random.default_rng(0).normal(size=(3, order, 20))
     root[1, 7] = root[1, 2]
     A = root @ root.mT / 20
-    L = A.copy()
-    assert_array_equal(cpu.factor(L), [True, False, True])
+    L, _, positive = cpu.factor(A, np.ones((3, order)), np.zeros(3), 0.0)
+    assert_array_equal(positive, [True, False, True])
     assert_close(L[::2], np.linalg.cholesky(A[::2]), 1e-14)
     assert np.isfinite(L).all()
 
@@ -107,16 +113,15 @@ def test_cold_processes_with_one_cache_or_none(tmp_path):
     site = {"PYTHONPATH": str(installed.parent)}
     nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocker / "below"))
     cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    processes = [python(BOUND, **site, **place) for place in (cache, cache, nowhere)]
-    results = [output(process) for process in processes] + [output(python(BOUND, **site, **cache))]
+    processes = [python(SOLVE, **site, **place) for place in (cache, cache, nowhere)]
+    results = [output(process) for process in processes] + [output(python(SOLVE, **site, **cache))]
     assert any((tmp_path / "cache").rglob("*.nbi"))
-    expected = 1 / ngd.paper.d1(1.0) + 1 / ngd.paper.d2(1.0)
-    assert [float(result) for result in results] == pytest.approx([expected] * 4, rel=1e-12)
+    assert results == ["3.0"] * 4
 
     # An edit to a helper in another file must not be answered from the cache.
-    with (installed / "spec.py").open("a") as source:
-        source.write("def activate(kind, h):\n    return h, 1.0\n")
-    assert float(output(python(BOUND, **site, **cache))) == pytest.approx(2, rel=1e-12)
+    with (installed / "bodies" / "schur.py").open("a") as source:
+        source.write("@register_jitable\ndef forward(L, v):\n    v[0] = 7.0\n")
+    assert output(python(SOLVE, **site, **cache)) == "7.0"
 
 
 def test_import_loads_nothing_heavy():

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import ngd_xp as ngd
 from ngd_xp._backend import backend_of
+from ngd_xp._linalg import Factor
 from tests.problems import assert_close, build, draw, member, two_units
 from tests.reference import definition
 from tests.reference.activations import ACTIVATIONS
@@ -62,12 +63,13 @@ def test_factor_and_substitution(arrays, monkeypatch, batch, order, block):
     A, V = root @ root.mT, rng.normal(size=(batch, 35, order))
     backend = backend_of(arrays.put(A))
     with backend.scope():
-        L, positive = backend.cholesky(arrays.put(A), block)
-        solved = arrays.get(backend.substitute(L, backend.substitute(L, arrays.put(V)), True))
+        ones, zeros = arrays.put(np.ones((batch, order))), arrays.put(np.zeros(batch))
+        factor = Factor.of(backend, arrays.put(A), ones, zeros, block)
+        solved = arrays.get(factor.solve(arrays.put(V)))
     sound = np.arange(batch) < max(batch - 1, 1)
-    assert_array_equal(arrays.get(positive), sound)
+    assert_array_equal(arrays.get(factor.positive), sound)
     assert np.isfinite(solved).all()
-    assert_close(arrays.get(L)[sound], np.linalg.cholesky(A[sound]), 1e-13)
+    assert_close(arrays.get(factor.L)[sound], np.linalg.cholesky(A[sound]), 1e-13)
     assert_close(solved[sound], np.linalg.solve(A[sound], V[sound].mT).mT, 1e-12)
 
 

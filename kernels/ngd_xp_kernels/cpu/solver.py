@@ -106,40 +106,44 @@ def _build(stamp: str) -> tuple[Kernel, ...]:
                 entries.pair(own_T, own_s, own_U, own_a, precision, starts, core, i, j)
 
     @kernel
-    def scaling(
+    def recursion(
         start: int,
         stop: int,
         A: Floats,
         sizes: Floats,
         damping: Floats,
         shift: float,
+        columns: int,
         out: Floats,
         scale: Floats,
+        positive: Flags,
     ) -> None:
         _ = stamp
         for net in range(start, stop):
             entries.equilibrate(A[net], sizes[net], damping[net], shift, out[net], scale[net])
+            positive[net] = schur.factor(out[net], columns)
 
     @kernel
-    def recursion(start: int, stop: int, matrices: Floats, positive: Flags) -> None:
-        _ = stamp
-        for net in range(start, stop):
-            positive[net] = schur.factor(matrices[net], matrices.shape[1])
-
-    @kernel
-    def substitution(start: int, stop: int, L: Floats, V: Floats, transposed: bool) -> None:
+    def substitution(
+        start: int, stop: int, L: Floats, scale: Floats, V: Floats, forward: bool, backward: bool
+    ) -> None:
         _ = stamp
         for index in range(start, stop):
             net, k = divmod(index, V.shape[1])
-            if transposed:
-                schur.backward(L[net], V[net, k])
-            else:
-                schur.forward(L[net], V[net, k])
+            v = V[net, k]
+            if forward:
+                for i in range(len(v)):
+                    v[i] *= scale[net, i]
+                schur.forward(L[net], v)
+            if backward:
+                schur.backward(L[net], v)
+                for i in range(len(v)):
+                    v[i] *= scale[net, i]
 
-    return units, rows, planes, assembly, scaling, recursion, substitution
+    return units, rows, planes, assembly, recursion, substitution
 
 
-_units, _rows, _planes, _assembly, _scaling, _recursion, _substitution = _build(source_stamp())
+_units, _rows, _planes, _assembly, _recursion, _substitution = _build(source_stamp())
 
 
 def coefficient_tables(
@@ -158,16 +162,8 @@ def coefficient_tables(
     return out, moments
 
 
-def _fill(
-    kind: int,
-    edges: Floats,
-    s: Floats,
-    b: Floats,
-    directions: Floats,
-    rho: Floats,
-    moments: Floats,
-    out: Floats,
-) -> None:
+def _fill(kind: int, edges: Floats, *arrays: Floats) -> None:
+    s, b, directions, rho, moments, out = arrays
     count = min(spec.terms_needed(float(np.abs(rho).max())), spec.MAX_TERMS) + 2
     coefficients = np.empty((*s.shape, count))
     spread(_units, s.size, 8e-6 + 3e-7 * count, kind, edges, s, b, rho, moments, coefficients)
@@ -196,22 +192,20 @@ def dense_core(
     return out
 
 
-def equilibrate(A: Floats, sizes: Floats, damping: Floats, shift: float) -> tuple[Floats, Floats]:
-    """S(A + λI)S + shift·I, and the diagonal of S, which is (sizes + λ)^(−½)."""
-    out, scale = np.empty(A.shape), np.empty(sizes.shape)
-    spread(_scaling, len(A), 1e-9 * A.shape[1] ** 2, A, sizes, damping, shift, out, scale)
-    return out, scale
+def factor(
+    A: Floats, sizes: Floats, damping: Floats, shift: float, *, only_scale: bool = False
+) -> tuple[Floats, Floats, Flags]:
+    """The Cholesky factors of S(A + λI)S + shift·I, S = (sizes + λ)^(−½), and which exist."""
+    batch, size = sizes.shape
+    results = np.empty(A.shape), np.empty(sizes.shape), np.empty(batch, np.bool_)
+    columns = 0 if only_scale else size
+    seconds = 1e-7 + 1e-10 * size**2 * (10 + columns)
+    spread(_recursion, batch, seconds, A, sizes, damping, shift, columns, *results)
+    return results
 
 
-def factor(matrices: Floats) -> Flags:
-    """Overwrite each matrix with its Cholesky factor. Return which were positive definite."""
-    batch, size = matrices.shape[:2]
-    positive = np.empty(batch, dtype=np.bool_)
-    spread(_recursion, batch, 1e-7 + 1e-10 * size**3, matrices, positive)
-    return positive
-
-
-def substitute(L: Floats, V: Floats, transposed: bool) -> None:
-    """Overwrite each row v of V, (B, k, size), with L⁻¹v or L⁻ᵀv."""
+def sweep(L: Floats, scale: Floats, V: Floats, forward: bool, backward: bool) -> None:
+    """Multiply each row of V, (B, k, size), in place: by L⁻¹S, then by SL⁻ᵀ, or by one of them."""
     batch, k, size = V.shape
-    spread(_substitution, batch * k, 1e-8 * size + 2e-10 * size**2, L, V, transposed)
+    seconds = (1e-8 * size + 2e-10 * size**2) * (forward + backward)
+    spread(_substitution, batch * k, seconds, L, scale, V, forward, backward)

@@ -209,17 +209,8 @@ def coefficient_tables(
     return out, moments
 
 
-def _fill(
-    on: Launcher,
-    kind: int,
-    edges: Array,
-    s: Array,
-    b: Array,
-    U: Array,
-    rho: Array,
-    moments: Array,
-    out: Array,
-) -> None:
+def _fill(on: Launcher, kind: int, edges: Array, *arrays: Array) -> None:
+    s, b, U, rho, moments, out = arrays
     # Room for the longest series, as the length that is needed is known only on the device.
     coefficients = on.empty((MAX_TERMS + 2, *s.shape))
     on.run(_units, -(-s.size // _THREADS), _THREADS, kind, edges, s, b, rho, moments, coefficients)
@@ -245,7 +236,10 @@ def dense_core(
 
 
 def factor(on: Launcher, matrices: Array, block: int) -> Array:
-    """As `cpu.factor`, with a thread block a network, and `block` columns at a time."""
+    """Overwrite each matrix with its Cholesky factor. Return which were positive definite.
+
+    A thread block takes a network, `block` columns at a time.
+    """
     batch, size = matrices.shape[:2]
     positive = on.empty((batch,))
     if size <= SMALL_TILE:
@@ -257,5 +251,5 @@ def factor(on: Launcher, matrices: Array, block: int) -> Array:
 
 
 def substitute(on: Launcher, L: Array, V: Array, transposed: bool) -> None:
-    """As `cpu.substitute`."""
+    """Overwrite each row v of V, (B, k, size), with L⁻¹v or L⁻ᵀv."""
     on.run(_substitution, V.shape[0] if V.size else 0, _WARP, L, V, int(transposed))

@@ -36,7 +36,7 @@ class Entries:
         self.weighted = a * precision  # ã = aΛ
         self.K = self.weighted @ a.mT
         self.C = self.K * self.table(spec.T11)  # acts on each direction that no unit sees
-        self.across = backend.xp.linalg.diagonal(self.C)
+        self.across = backend.diagonal(self.C)
 
     def along(self, U: Array) -> "Entries":
         """The entries in other coordinates, in which the directions are `U`."""
@@ -138,24 +138,28 @@ class Entries:
         return xp.concat(rows, axis=-2)
 
     def _diagonal_with(self, weights: Array) -> Array:
-        outputs = self.moment(spec.FF)[..., None] * self.precision
-        bias = None
-        if "c" in self.layout.trained:
-            bias = self.backend.zeros((self.layout.count, 1)) + self.precision
-        return self.layout.join(self.backend, Parts(weights, outputs, self.across, bias))
+        """The diagonal, given its part in W as (B, m·n)."""
+        backend, layout = self.backend, self.layout
+        parts = {"W": weights, "b": self.across}
+        if "a" in layout.trained:
+            parts["a"] = backend.ravel(self.tables.units[..., spec.FF, None] * self.precision)
+        if "c" in layout.trained:
+            parts["c"] = backend.zeros((layout.count, 1)) + self.precision
+        return backend.xp.concat([parts[name] for name in layout.trained], axis=-1)
 
-    @functools.cached_property
+    @property
     def sizes(self) -> Array:
         """What to scale by: the diagonal, but with C's entry for all of a unit's weights.
 
         Unlike the diagonal, this is the same in every basis.
         """
-        return self._diagonal_with(self.across[..., None] + self.backend.zeros((self.layout.n,)))
+        return self._diagonal_with(self.backend.repeat(self.across, self.layout.n))
 
     def diagonal(self) -> Array:
-        along = 4 * self.backend.xp.linalg.diagonal(self.K * self.table(spec.TSS))
-        weights = self.across[..., None] + along[..., None] * self.U**2
-        return self._diagonal_with(self.backend.at_least(weights, 0.0))
+        backend = self.backend
+        along = 4 * backend.diagonal(self.K) * backend.diagonal(self.table(spec.TSS))
+        weights = backend.at_least(self.across[..., None] + along[..., None] * self.U**2, 0.0)
+        return self._diagonal_with(backend.ravel(weights))
 
     def cancellation(self) -> Array:
         """A bound, (B,), on the terms that cancel in a scaled entry between W and a.

@@ -97,6 +97,7 @@ def check_solvable(layout: Layout) -> None:
         check_preconditioner(layout)
 
 
+@np.errstate(all="ignore")
 def survey(
     net: Perceptron, noise_std: Array, pending: Pending, seen_as: tuple[Array, Array] | None = None
 ) -> tuple[Callable[[], White], Status]:
@@ -110,8 +111,7 @@ def survey(
     a, b = backend.cast(net.parts.a), backend.cast(net.parts.b)
     dtype, squares = seen_as or (net.dtype, 1.0)
     limit, degree = min(float(xp.finfo(dtype).max), 1e214) / _HEADROOM, degree_of(net.activation)
-    with np.errstate(all="ignore"):
-        precision = 1 / noise_std**2
+    precision = 1 / noise_std**2
 
     def decide(norms: Array, *questions: Array) -> list[bool]:
         nonlocal status
