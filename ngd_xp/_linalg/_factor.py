@@ -59,7 +59,9 @@ class Factor:
     @functools.cached_property
     def root(self) -> Array:
         """F = SL⁻ᵀ. What is taken from FFᵀ = (A + λI)⁻¹ cannot hold a negative variance."""
-        return self.backend.sweep(self.L, self.scale, self.backend.eye(self.L.shape[-1]), True, False)
+        return self.backend.sweep(
+            self.L, self.scale, self.backend.eye(self.L.shape[-1]), True, False
+        )
 
     @functools.cached_property
     def inverse(self) -> Array:

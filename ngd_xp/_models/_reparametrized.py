@@ -4,19 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
-import numpy as np
-
 from .._activations import AnyActivation
 from .._backend import Array, Backend, on_device, sharded, spec
 from .._checks import as_floats, as_number, check_size, shared_backend
-from .._linalg import Factor
-from .._network import Layout, Parts, Perceptron
+from .._network import Layout, Perceptron
+from .._operators import export
+from ._jacobian import check_jacobian
 from ._metric import DenseMetric, Metric, NetworkMetric, metric_of, within_range
-
-# A column of the Jacobian passes at any one step. Each is absolute, and then relative to α.
-_STEPS = (1e-5, 1e-3, 1e-7)
-_MISMATCH = 1e-4  # of the column's largest entry
-_FLAT = 1e-10  # a slope that counts as zero, for α of order 1
 
 
 class Reparametrized:
@@ -64,7 +58,9 @@ class Reparametrized:
         parameters: Any,
     ) -> None:
         self._start(build, jacobian, "parameters", parameters)
-        _check_jacobian(self)
+        backend, alpha = self.backend, self.backend.cast(self.flat)
+        T = backend.cast(self.with_flat(alpha).tangents)
+        check_jacobian(backend, self.layout, self._built, alpha, T)
 
     def _start(self, build: Any, jacobian: Any, name: str, parameters: Any) -> None:
         for role, function in (("build", build), ("jacobian", jacobian)):
@@ -126,9 +122,9 @@ class Reparametrized:
             vars(moved).pop(cached, None)
         return moved
 
-    def _built(self) -> Perceptron:
-        """The network, in whichever dtype `build` gives it."""
-        alpha = self.layout.unflatten(self.backend, self.flat)
+    def _built(self, alpha: Array) -> Perceptron:
+        """The network at (B, k), in whichever dtype `build` gives it."""
+        alpha = self.layout.unflatten(self.backend, alpha)
         net, first = _call_build(self._build, self.backend, alpha), self._first
         if net.layout != first.layout:
             raise ValueError(
@@ -141,7 +137,7 @@ class Reparametrized:
     @on_device
     def net(self) -> Perceptron:
         """The `Perceptron` at these coordinates."""
-        net = self._built()
+        net = self._built(self.flat)
         return net if net.dtype == self.dtype else net.with_parts(net.parts, self.dtype)
 
     @functools.cached_property
@@ -156,9 +152,6 @@ class Reparametrized:
                 f"of the network's parameters and a column a coordinate; got {tuple(T.shape)}."
             )
         return backend.xp.reshape(backend.copy(T, T.dtype), (layout.count, layout.d, k))
-
-    def _pull_back(self, V: Array) -> Array:
-        return pull_back(self, V)
 
     def __call__(self, x: Any) -> Array:
         """The network's output, as for a `Perceptron`."""
@@ -177,12 +170,6 @@ class Reparametrized:
         rows = backend.xp.reshape(self.net.gradient(x, z), (layout.count, 1, layout.d))
         return layout.unflatten(backend, pull_back(self, backend.gather(rows))[:, 0, :])
 
-    def _factor(self, damping: Array, noise_std: Any = 1.0, remedy: str = "") -> Factor:
-        """The judged factor of TᵀGT + λI, for λ of shape (B,)."""
-        factor, status = _projected(self, NetworkMetric(self.net, noise_std)).factor(damping)
-        status.report(self.layout, remedy=remedy)
-        return factor
-
     @on_device
     def fisher(self, noise_std: Any = 1.0) -> Array:
         """The Fisher information on α in one example: the dense TᵀGT, (..., k, k).
@@ -197,8 +184,7 @@ class Reparametrized:
         array([[ 0.464403, -0.221454],
                [-0.221454,  0.464403]])
         """
-        matrices = _projected(self, NetworkMetric(self.net, noise_std)).matrices
-        return self.layout.unflatten(self.backend, self.backend.cast(matrices, self.dtype))
+        return export(self.net, _projected(self, NetworkMetric(self.net, noise_std)).matrices)
 
     @on_device
     def cramer_rao_bound(self, noise_std: Any = 1.0, n_samples: float = 1) -> Array:
@@ -212,12 +198,11 @@ class Reparametrized:
         >>> print(f"{Angles([0, 3 * np.pi / 4]).cramer_rao_bound() ** 0.5:.6f}")
         2.360957
         """
-        backend, layout = self.backend, self.layout
         n_samples = as_number("n_samples", n_samples)
-        remedy = "Use fewer coordinates, or another point"
-        trace = self._factor(backend.zeros((layout.count,)), noise_std, remedy).inverse_trace()
-        bound = layout.unflatten(backend, backend.cast(trace / n_samples, self.dtype))
-        return bound if layout.batch else bound[()]
+        metric = _projected(self, NetworkMetric(self.net, noise_std))
+        factor, status = metric.factor(self.backend.zeros((self.layout.count,)))
+        status.report(self.layout, remedy="use fewer coordinates, or another point")
+        return export(self.net, factor.inverse_trace() / n_samples)
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:
         raise AttributeError(
@@ -292,60 +277,6 @@ def _call_build(build: Callable[[Array], Any], backend: Backend, alpha: Array) -
     return net
 
 
-def _difference(model: Reparametrized, column: int, step: Array) -> tuple[Array, Array]:
-    """A column of T by central differences, (B, d), and a bound on its rounding, (B,)."""
-    backend, xp, layout = model.backend, model.backend.xp, model.layout
-    move = step[:, None] * backend.cast(
-        xp.arange(model.flat.shape[-1], device=backend.device) == column
-    )
-    nets = [model.with_flat(model.flat + sign * move)._built() for sign in (1, -1)]
-    for name, *pair in zip(Parts._fields, *(net.parts for net in nets), strict=True):
-        if name not in layout.trained and not backend.all_true([pair[0] == pair[1]])[0]:
-            raise TypeError(
-                f"build makes the frozen part {name} depend on coordinate {column}, which the "
-                f'gradient would miss. Leave "{name}" out of frozen, and give it rows in jacobian.'
-            )
-    up, down = (backend.cast(layout.join(backend, net.parts)) for net in nets)
-    moved = xp.max(xp.abs(up) * backend.cast(up != down), axis=-1)
-    return (up - down) / (2 * step[:, None]), 8 * float(xp.finfo(nets[0].dtype).eps) * moved / step
-
-
-def _check_jacobian(model: Reparametrized) -> None:
-    backend, xp = model.backend, model.backend.xp
-    model = model.with_flat(backend.cast(model.flat))
-    T = backend.cast(model.tangents)
-    for column in range(T.shape[-1]):
-        given, size = T[..., column], xp.abs(model.flat[:, column])
-        failed, outside, compared = xp.ones_like(size) > 0, None, False
-        for step in (
-            s * unit for unit in (0 * size + 1, size + backend.cast(size == 0)) for s in _STEPS
-        ):
-            try:
-                with np.errstate(all="ignore"):
-                    slope, rounding = _difference(model, column, step)
-            except ValueError as error:  # the step may have left the domain of build
-                outside = error
-                continue
-            gap, largest = (xp.max(xp.abs(x), axis=-1) for x in (slope - given, given))
-            # Rounding excuses a gap only where it leaves the difference some meaning.
-            allowed = _MISMATCH * largest + xp.minimum(rounding, largest / 100) + _FLAT / (1 + size)
-            failed, compared = failed & ~(gap <= allowed), True
-            if backend.all_true([~failed])[0]:
-                break
-        else:
-            if not compared:
-                raise ValueError(
-                    f"build fails on one side of coordinate {column}, so jacobian cannot be "
-                    "checked. Start inside its domain."
-                ) from outside
-            where = model.layout.locate(int(backend.read(failed).argmax()))
-            raise ValueError(
-                f"Column {column} of jacobian{where} does not match central differences of "
-                "build(alpha).parameters. Its rows must be in that order: the weights unit by "
-                "unit, then a, b and c."
-            )
-
-
 def _circle(backend: Backend, alpha: Array) -> Array:
     """The unit vectors at these angles, (..., m, 2)."""
     return backend.xp.stack([backend.xp.cos(alpha), backend.xp.sin(alpha)], axis=-1)
@@ -387,8 +318,8 @@ class Angles(Reparametrized):
     def __init__(self, alpha: Any, *, activation: AnyActivation = "tanh") -> None:
         self._start(functools.partial(_committee, activation), _turns, "alpha", alpha)
 
-    def _built(self) -> Perceptron:
-        return self._first.with_flat(_circle(self.backend, self.flat))
+    def _built(self, alpha: Array) -> Perceptron:
+        return self._first.with_flat(_circle(self.backend, alpha))
 
     @functools.cached_property
     def tangents(self) -> Array:

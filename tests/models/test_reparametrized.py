@@ -7,7 +7,8 @@ import pytest
 
 import ngd_xp as ngd
 from ngd_xp._backend import NUMPY
-from ngd_xp._models import factor_dense
+from ngd_xp._models import DenseMetric, metric_of
+from ngd_xp._status import Code
 from ngd_xp.dynamics import Angles, Reparametrized
 from tests.problems import assert_close, build, draw
 from tests.reference import definition
@@ -144,10 +145,31 @@ def test_a_coordinate_with_no_effect_is_singular_whatever_the_rounding(alpha):
 
 def test_a_dense_matrix_is_damped_and_scaled_before_it_is_judged():
     matrices, damping = np.array([np.ones((2, 2)), np.diag([1e-30, 1e30])]), np.array([0.5, 0])
-    factor = factor_dense(NUMPY, matrices, damping, str)
+    metric = DenseMetric(NUMPY, matrices, np.linalg.diagonal(matrices))
+    factor, status = metric.factor(damping)
     expected = np.linalg.inv(matrices + damping[:, None, None] * np.eye(2))
     np.testing.assert_allclose(factor.inverse, expected, rtol=1e-14)
-    with pytest.raises(ngd.SingularFisherError, match="Raise damping= from 1e-20"):
-        factor_dense(NUMPY, matrices, damping * 2e-20, str)
+    assert status.worst == Code.SOUND
+    status, batch = metric.factor(damping * 2e-20)[1], Angles([[0.0], [0.0]]).layout
+    assert status.codes.tolist() == [Code.SINGULAR, Code.SOUND]
+    with pytest.raises(ngd.SingularFisherError, match=r"index 0.*Raise damping= from 1e-20"):
+        status.report(batch)
     with pytest.raises(ValueError, match="NaN or infinity"):
-        factor_dense(NUMPY, matrices * np.nan, damping, str)
+        DenseMetric(NUMPY, matrices * np.nan, metric.terms).factor(damping)[1].report(batch)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_each_network_of_a_batch_has_its_own_status(arrays, dense):
+    angles = np.array([[0.3, 2.0], [1.0, 1.0]])
+    model, v = Angles(arrays.put(angles)), np.ones((2, 1, 2 if dense else 4))
+    metric = metric_of(model if dense else model.net)
+    solve, status = metric.inverse(arrays.put(np.zeros(2)), 1)
+    assert status.codes.tolist() == [Code.SOUND, Code.SINGULAR]
+    assert_close(arrays.get(metric.times(solve(arrays.put(v))))[0], v[0])
+
+
+def test_a_network_out_of_range_is_named():
+    metric = metric_of(ngd.Perceptron([[[1.0]], [[1e7]], [[2.0]]]))
+    assert metric.status.codes.tolist() == [Code.SOUND, Code.OUT_OF_RANGE, Code.SOUND]
+    with pytest.raises(ValueError, match=r"index 1 needs.*the largest is 1e\+07"):
+        metric.sizes()
