@@ -71,7 +71,7 @@ def draw(
 
     Raises
     ------
-    TooLargeError
+    MemoryError
         If the examples would pass the size limit. `stream` has no such limit.
 
     Examples
