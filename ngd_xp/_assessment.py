@@ -220,10 +220,14 @@ def assess(
         dead, duplicate, opposite = _inspect_units(net, data, hidden, scales)
 
     k = _count_parameters(net, kind, scales)
+    mixable = _activations.degree_of(net.activation) in (1, 2) and "W" in layout.trained
     faults = {
         "some units are dead": dead,
         "some units are duplicates": duplicate,
         "some units are opposites": opposite,
+        "linear or quadratic units may be mixed or rescaled with no effect": (
+            mixable and (layout.m > 1 or "a" in layout.trained)
+        ),
         "the fit is perfect": perfect,
         "the data are too few for the parameters": mass * (layout.p - (kind == spec.SOFTMAX)) <= k,
     }

@@ -209,3 +209,13 @@ def test_it_prints_and_cannot_be_changed():
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         ngd.assess(**{"net": ngd.Perceptron(**draw(3, 2)), "x": X, "z": NOISE[:, 0]} | options)
+
+
+@pytest.mark.parametrize(
+    ("activation", "m", "parts"),
+    [("linear", 2, "W"), ("quadratic", 1, "Wa"), ("quadratic", 1, "W"), ("hermite3", 2, "Wa")],
+)
+def test_polynomial_units_that_make_up_for_each_other_are_a_fault(activation, m, parts):
+    net = ngd.Perceptron(**draw(3, m, parts), activation=activation)
+    least, *_, greatest = ngd.fisher(net).eigvalsh()
+    assert ngd.assess(net, X, net(X) + NOISE[:, 0]).reliable == (least > 1e-12 * greatest)
