@@ -1,5 +1,6 @@
 """One fixture, `arrays`, runs a test on each array library. Those tests are the contract suite."""
 
+import contextlib
 import importlib.util
 
 import array_api_strict as strict
@@ -52,9 +53,10 @@ def arrays(request, monkeypatch):
     if library.xp is strict:
         for conversion in ("__bool__", "__float__", "__int__", "__index__"):
             monkeypatch.setattr(library.type, conversion, _refuse_transfer)
+    device = contextlib.nullcontext()
     if library.name == "simulated":
-        from tests.cuda.simulated import install
+        from tests.cuda.simulated import installed
 
-        install(monkeypatch, request.node.get_closest_marker("real_blocks") is not None)
-    with strict.ArrayAPIStrictFlags(boolean_indexing=False, data_dependent_shapes=False):
+        device = installed(request.node.get_closest_marker("real_blocks") is not None)
+    with device, strict.ArrayAPIStrictFlags(boolean_indexing=False, data_dependent_shapes=False):
         yield library

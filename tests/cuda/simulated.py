@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+from unittest import mock
 
 import array_api_compat as compat
 import numpy as np
@@ -46,9 +47,14 @@ class StandIn(CudaBackend):
         assert memory(x).dtype == np.float64
         return memory(x)
 
+    def empty(self, shape, dtype=None):
+        """NaN shows any entry that a kernel reads, or returns, without having written it."""
+        x = self.xp.empty(shape, dtype=dtype or self.xp.float64, device=self.device)
+        memory(x)[...] = np.nan
+        return x
+
     def kernels(self):
-        # NaN shows any entry that a kernel reads, or returns, without having written it.
-        return gpu, gpu.Launcher(lambda shape: self.put(np.full(shape, np.nan)), self.view, 0, 1)
+        return gpu, gpu.Launcher(self.empty, self.view, 0, 1)
 
     def vendor_cholesky(self, A):
         stack = memory(A).reshape(-1, *A.shape[-2:])
@@ -63,13 +69,16 @@ class StandIn(CudaBackend):
         return self.put(np.reshape(solved, B.shape))
 
 
-def install(monkeypatch, real_blocks):
+@contextlib.contextmanager
+def installed(real_blocks=False):
     """Send array-api-strict arrays to the stand-in. Smaller blocks simulate much faster."""
 
     def backend_for(x):
         return StandIn(compat.array_namespace(x), x.device)
 
-    monkeypatch.setattr("ngd_xp._backend._backend_for", backend_for)
-    if not real_blocks:
-        monkeypatch.setattr(gpu, "_THREADS", 12)
-        monkeypatch.setattr(gpu, "_WARP", 3)
+    threads, warp = (gpu._THREADS, gpu._WARP) if real_blocks else (12, 3)
+    with (
+        mock.patch("ngd_xp._backend._backend_for", backend_for),
+        mock.patch.multiple(gpu, _THREADS=threads, _WARP=warp),
+    ):
+        yield
