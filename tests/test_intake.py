@@ -96,6 +96,11 @@ def densities(model, theta, truth, data):
 
 
 # The public name, and then calls that use it. Each call is followed by its arrays.
+def simulated(variances, steps):
+    net, descent = ngd.Perceptron(W.T), optim.GradientDescent(0.1)
+    return dynamics.simulate(net, net, descent, steps, cov=variances, noise_std=1, rng=0).loss
+
+
 CALLS = {
     "Activation": [(lambda kinks: ngd.Activation(np.abs, np.sign, kinks).kinks, B)],
     "Perceptron": [
@@ -140,6 +145,7 @@ CALLS = {
     "dynamics.learning_curve": [
         (lambda t: dynamics.learning_curve(NET, NET, t, 0.5, tol=1e-2).loss, TIMES)
     ],
+    "dynamics.simulate": [(simulated, abs(B), 8 * TIMES)],
     "dynamics.Hessian": [(dynamics.hessian(NET, NET).__matmul__, V)],
     "paper.d1": [(paper.d1, abs(A), B)],
     "paper.d2": [(paper.d2, abs(A), B)],

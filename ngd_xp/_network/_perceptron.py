@@ -1,5 +1,6 @@
 """The public network class."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable
@@ -229,6 +230,24 @@ class Perceptron:
             vars(self),
             parts=Parts(*(self.backend.cast(part, dtype) for part in parts)),
             layout=self.layout.with_inputs(parts.W.shape[-1]),
+        )
+        return net
+
+    def recast(
+        self, backend: Backend, parts: Parts | None = None, dtype: Any = None, batch: Any = None
+    ) -> Self:
+        """The same model on `backend`, in float64 unless told otherwise, by way of the host.
+
+        Other `parts` must be on the host, and may be those of another `batch`.
+        """
+        parts = Parts(*map(self.backend.read, self.parts)) if parts is None else parts
+        batch, n = self.layout.batch if batch is None else batch, parts.W.shape[-1]
+        net = object.__new__(type(self))
+        vars(net).update(
+            vars(self),
+            backend=backend,
+            parts=Parts(*(backend.put(part, dtype) for part in parts)),
+            layout=dataclasses.replace(self.layout, batch=batch, n=n),
         )
         return net
 

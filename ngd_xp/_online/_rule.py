@@ -25,7 +25,8 @@ class Rule:
     name: str  # of its module in the kernels' `online.rules`, which says what the next four hold
     numbers: tuple[Any, ...]  # a factor on the rate, the cap, and its own: one, or one a run
     schedules: Callable[[int, int], jobs.Floats]  # for so many updates, after so many
-    memory: Array = None  # (B, any), on the network's device
+    memory: Array = None  # (B, room), on the network's device
+    room: int = 0  # what the kernel will read of it
     table: jobs.Floats = field(default_factory=lambda: np.zeros(0))
     made: int
     state: Callable[[int, Array, Array], Any]  # from the updates, the memory, and θ before the last
@@ -88,6 +89,10 @@ class Runs:
     def __init__(self, net: Perceptron, rule: Rule, lesson: jobs.Lesson) -> None:
         backend: Backend = net.backend
         self._net, self._rule, self._lesson, count = net, rule, lesson, net.layout.count
+        if rule.memory is not None and tuple(rule.memory.shape) != (count, rule.room):
+            raise ValueError(
+                "state does not fit this network and optimizer. Leave it out to start afresh."
+            )
         numbers = np.empty((count, len(rule.numbers)))
         for column, number in enumerate(rule.numbers):
             numbers[:, column] = number

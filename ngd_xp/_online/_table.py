@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import NUMPY, Array, jobs, sharded, spec
-from .._network import Data, Parts, Perceptron
+from .._backend import NUMPY, Array, Backend, jobs, sharded, spec
+from .._network import Data, Layout, Parts, Perceptron
 from ._rule import Rule, Runs, kind_of, lesson_of, seconds_of, slice_of
 
 _BLAS_WORK = 2**19  # from this many rows times weights on, a minibatch is quicker as products
@@ -27,8 +27,8 @@ class Reached(NamedTuple):
     declined: bool  # the next update needs a verdict, so it is left to the optimizer's own code
 
 
-# From the rule, the networks, the rows in order, the runs to leave alone, and the losses so far.
-Engine = Callable[[Rule, Perceptron, jobs.Integers, Any, jobs.Floats], Reached]
+# From the rule, the networks, the rows in order, and the runs to leave alone.
+Engine = Callable[[Rule, Perceptron, jobs.Integers, Any], Reached]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,20 +38,16 @@ class _Table:
     kind: int
     limit: float
 
-    def rows(
-        self, rule: Rule, net: Perceptron, order: jobs.Integers, stopped: Any, losses: jobs.Floats
-    ) -> Reached:
+    def rows(self, rule: Rule, net: Perceptron, order: jobs.Integers, stopped: Any) -> Reached:
         data, layout, size = self.data, net.layout, self.size
         most = _COPIED_ENTRIES / (size * layout.n * layout.count)
         count = slice_of(rule, seconds_of(rule, layout, size), layout.count, rule.made, most)
         order = order[:, : count * size]
         if not all(part.dtype == np.float64 and part.flags.carray for part in (data.x, data.z)):
             data, order = data.take(order), np.arange(order.shape[1])[None, :]  # copy only these
-        return self._run(rule, net, (data.x, data.z, data.weights), order, stopped, losses)
+        return self._run(rule, net, (data.x, data.z, data.weights), order, stopped)
 
-    def _run(
-        self, rule: Rule, net: Perceptron, table: Any, order: Any, stopped: Any, losses: jobs.Floats
-    ) -> Reached:
+    def _run(self, rule: Rule, net: Perceptron, table: Any, order: Any, stopped: Any) -> Reached:
         x, z, weights = table
         weights = x[:, :0, 0] if weights is None else weights[..., 0]
         x, z, weights = (np.require(each, np.float64, ("C", "A", "W")) for each in (x, z, weights))
@@ -61,7 +57,7 @@ class _Table:
         while True:  # the batch shares its state, so all go back to where the first has declined
             runs = Runs(net, rule, lesson)
             job = runs.job
-            job.codes[stopped], job.losses[:] = spec.Code.UNFINISHED, losses
+            job.codes[stopped] = spec.Code.UNFINISHED
             if count:
                 runs.advance("rows", None, source, rule.made, rule.made + count)
             made = int(job.made[~stopped].min(initial=rule.made + count)) - rule.made
@@ -70,48 +66,39 @@ class _Table:
                 return Reached(net, job.before, job.memory, job.losses, made, made < wanted)
             count = made
 
-    def chunks(
-        self, rule: Rule, net: Perceptron, order: jobs.Integers, stopped: Any, losses: jobs.Floats
-    ) -> Reached:
+    def chunks(self, rule: Rule, net: Perceptron, order: jobs.Integers, stopped: Any) -> Reached:
         """The same updates, with all the work of size n left to matrix products."""
-        backend, xp, layout, data = net.backend, net.backend.xp, net.layout, self.data
-        m, n, made, step = layout.m, layout.n, 0, max(1, _CHUNK_ROWS // self.size) * self.size
+        backend, xp, (count, m, n) = net.backend, net.backend.xp, net.parts.W.shape
+        step, made, losses = _CHUNK_ROWS // self.size * self.size, 0, np.zeros(count)
         # V holds the vectors in input space: the units' weights, and any that the rule keeps.
         V, memory = backend.cast(net.parts.W), rule.memory
         if memory is not None:
             V = xp.concat([V, backend.unravel(backend.cast(memory[:, : m * n]), m, n)], axis=1)
             memory = backend.read(memory[:, m * n :])
-        rest = [backend.read(part) for part in net.parts[1:]]
-        small = _like(net, Parts(np.zeros((layout.count, m, 1)), *rest))
-        seconds = layout.count * step * (rule.seconds + _chunked_seconds(rule, m) * n)
+        small = net.recast(NUMPY, Parts(np.zeros((count, m, 1)), *map(backend.read, net.parts[1:])))
+        seconds = count * step * (rule.seconds + _chunked_seconds(rule, m) * n)
         for at in range(0, order.shape[1], step)[: max(1, int(_CHUNK_SECONDS / seconds))]:
-            some = data.take(order[:, at : at + step])
-            old, X = V, backend.cast(some.x)
-            factor, inverse = _coordinates(backend, V, X)
-            held, start = factor[:, : V.shape[1], :], rule.made + made
-            small = small.with_parts(small.parts._replace(W=held[:, :m, :]), np.float64)
-            kept = memory if memory is None else np.hstack([NUMPY.ravel(held[:, m:, :]), memory])
+            some = self.data.take(order[:, at : at + step])
+            chunk = _Chunk(backend, V, backend.cast(some.x))
             z, weights = (
-                x if x is None else np.broadcast_to(backend.read(x), (layout.count, *x.shape[1:]))
+                x if x is None else np.broadcast_to(backend.read(x), (count, *x.shape[1:]))
                 for x in (some.z, some.weights)
             )
-            table, own = (factor[:, V.shape[1] :, :], z, weights), np.arange(some.rows)[None, :]
-            local = dataclasses.replace(rule, memory=kept, made=start)
-            reached = self._run(local, small, table, own, stopped, losses)
-            if not reached.made:
-                break
-            small, losses, made, width = (
-                reached.net,
-                reached.losses,
-                made + reached.made,
-                m * len(inverse[0]),
+            small = small.with_parts(small.parts._replace(W=chunk.V[:, :m]), np.float64)
+            kept = memory if memory is None else np.hstack([NUMPY.ravel(chunk.V[:, m:]), memory])
+            local = dataclasses.replace(
+                rule, memory=kept, room=small.layout.d, made=rule.made + made
             )
-            moved = small.parts.W
-            if memory is not None:
-                turned, memory = np.hsplit(reached.memory, [width])
-                moved = np.concat([moved, turned.reshape(moved.shape)], axis=1)
-            last = (small.with_flat(reached.before), held[:, :m, :], inverse, old, X)
-            V = _combined(backend, moved - held, inverse, old, X)
+            reached = self._run(
+                local, small, (chunk.X, z, weights), np.arange(some.rows)[None], stopped
+            )
+            if reached.made:
+                small, made, losses = reached.net, made + reached.made, losses + reached.losses
+                moved, last = small.parts.W, (chunk, small.with_flat(reached.before))
+                if memory is not None:
+                    turned, memory = np.hsplit(reached.memory, [moved[0].size])
+                    moved = np.concat([moved, turned.reshape(moved.shape)], axis=1)
+                V = chunk.widened(moved)
             if reached.declined:
                 break
         if not made:
@@ -120,43 +107,41 @@ class _Table:
         def wide(small: Perceptron, W: Array) -> Perceptron:
             return net.with_parts(Parts(W, *map(backend.put, small.parts[1:])), net.dtype)
 
-        earlier, began, *rest = last
-        before = wide(earlier, _combined(backend, earlier.parts.W - began, *rest)).flat
+        before = wide(last[1], last[0].widened(last[1].parts.W)).flat
         if memory is not None:
             memory = xp.concat([backend.ravel(V[:, m:, :]), backend.put(memory)], axis=1)
         return Reached(wide(small, V[:, :m, :]), before, memory, losses, made, reached.declined)
 
 
-def _like(net: Perceptron, parts: Parts) -> Perceptron:
-    """Float64 networks on the host, with a flat batch, that are trained as `net` is."""
-    frozen = [name for name in Parts._fields if name not in net.layout.trained]
-    W, *rest = (np.asarray(part, np.float64) for part in parts)
-    return Perceptron(W.mT, *rest, activation=net.activation, frozen=frozen)
+class _Chunk:
+    """Short rows `V` and `X` on the host, with the inner products of the long ones.
 
-
-def _coordinates(backend: Any, V: Array, X: Array) -> tuple[jobs.Floats, jobs.Floats]:
-    """Short rows F with the inner products of the rows of V and X, and F⁻¹, on the host.
-
-    Where rows are nearly dependent, F is lifted to the size of the products' rounding. F⁻¹ then
-    magnifies rounding only along combinations of the rows that are as small, so no digit is lost.
+    Where rows are nearly dependent, the short ones are lifted to the size of the products'
+    rounding. The way back then magnifies rounding only along combinations of the long rows that are
+    as small, so no digit is lost.
     """
-    VV, XV, XX = (backend.read(backend.inner(A, B)) for A, B in ((V, V), (X, V), (X, X)))
-    gram = np.block([[VV, XV.mT], [XV, np.broadcast_to(XX, (len(VV), *XX.shape[1:]))]])
-    finite = np.isfinite(gram).all(axis=(1, 2), keepdims=True)  # if not, the loop is to decline
-    gram = np.where(finite, gram, 0.0)
-    lengths = np.sqrt(np.linalg.diagonal(gram))[..., None]
-    over = 1 / np.where(lengths > 0, lengths, np.inf)
-    values, axes = np.linalg.eigh(gram * over * over.mT)
-    roots = np.sqrt(np.maximum(values, np.finfo(np.float64).eps))[:, None, :]
-    return np.where(finite, lengths * axes * roots, np.nan), (axes / roots * over).mT
 
+    def __init__(self, backend: Backend, V: Array, X: Array) -> None:
+        self._backend, self._long = backend, (V, X)
+        VV, XV, XX = (backend.read(backend.inner(A, B)) for A, B in ((V, V), (X, V), (X, X)))
+        gram = np.block([[VV, XV.mT], [XV, np.broadcast_to(XX, (len(VV), *XX.shape[1:]))]])
+        finite = np.isfinite(gram).all(axis=(1, 2), keepdims=True)  # if not, the loop is to decline
+        gram = np.where(finite, gram, 0.0)
+        lengths = np.sqrt(np.linalg.diagonal(gram))[..., None]
+        over = 1 / np.where(lengths > 0, lengths, np.inf)
+        values, axes = np.linalg.eigh(gram * over * over.mT)
+        roots = np.sqrt(np.maximum(values, np.finfo(np.float64).eps))[:, None, :]
+        short = np.where(finite, lengths * axes * roots, np.nan)
+        self.V, self.X = short[:, : V.shape[1]], short[:, V.shape[1] :]
+        self._inverse = (axes / roots * over).mT
 
-def _combined(backend: Any, change: Array, inverse: Array, V: Array, X: Array) -> Array:
-    """The first rows of V, after a change that is given in the chunk's coordinates."""
-    shares, count = change @ inverse, V.shape[1]
-    result = backend.matmul(backend.put(shares[..., :count] + np.eye(change.shape[1], count)), V)
-    result += backend.matmul(backend.put(shares[..., count:]), X)
-    return result
+    def widened(self, moved: Array) -> Array:
+        """The long rows that the first of V have become, given their short ones."""
+        backend, (V, X), rows, count = self._backend, self._long, moved.shape[1], self.V.shape[1]
+        shares = (moved - self.V[:, :rows]) @ self._inverse
+        result = backend.matmul(backend.put(shares[..., :count] + np.eye(rows, count)), V)
+        result += backend.matmul(backend.put(shares[..., count:]), X)
+        return result
 
 
 def _chunked_seconds(rule: Rule, m: int) -> float:
@@ -165,17 +150,20 @@ def _chunked_seconds(rule: Rule, m: int) -> float:
     return 2e-9 + 6e-11 * (_CHUNK_ROWS + 4 * vectors + 3 * vectors**2 / _CHUNK_ROWS)
 
 
+def _chunks_pay(rule: Rule, layout: Layout, size: int, direct: bool) -> bool:
+    """Whether they beat the loop on the rows themselves if that is `direct`, or else array code."""
+    saved = 7e-10 * layout.m + rule.seconds_an_input / size - _chunked_seconds(rule, layout.m)
+    return layout.n >= max(_LEAST_WIDTH, 4 * layout.m) and (saved * layout.n > 3e-5 or not direct)
+
+
 def engine_for(rule: Rule, net: Perceptron, data: Data, size: int) -> Engine | None:
     """The quicker way through `data` in minibatches of this size, or None if array code is."""
-    layout, m = net.layout, net.layout.m
+    layout = net.layout
     if sharded(data.x, data.z) or data.fixed is not None or not (rule.quick and layout.count):
         return None
-    direct = net.backend is NUMPY and (size == 1 or size * layout.n * m <= _BLAS_WORK)
+    direct = net.backend is NUMPY and (size == 1 or size * layout.n * layout.m <= _BLAS_WORK)
     chunked = rule.isotropic and "W" in layout.trained and 2 * size <= _CHUNK_ROWS
-    chunked = chunked and layout.n >= max(_LEAST_WIDTH, 4 * m)
-    if direct and chunked:
-        saved = 7e-10 * m + rule.seconds_an_input / size - _chunked_seconds(rule, m)
-        chunked = saved * layout.n > 3e-5
+    chunked = chunked and _chunks_pay(rule, layout, size, direct)
     hosted = net.backend is NUMPY or isinstance(net.activation, str)
     if not ((direct or chunked) and hosted) or (kind := kind_of(net.activation)) is None:
         return None

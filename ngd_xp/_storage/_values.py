@@ -53,7 +53,7 @@ def write_value(writer: Writer, name: str, value: Any) -> Any:
         written = [write_value(writer, f"{name}.{i}", x) for i, x in items]
         return {kind.__name__: [pair["tuple"] for pair in written] if kind is dict else written}
     if (RECORDS | _PARTS).get(tag := kind.__name__.lstrip("_")) is kind:
-        return {tag: {k: write_value(writer, f"{name}.{k}", x) for k, x in lasting(value).items()}}
+        return {tag: {k: _field(writer, name, value, k) for k in lasting(value)}}
     if isinstance(value, Perceptron | Reparametrized):
         net = write_network(writer, name, value)
         return {"network": {"activation": write_activation(writer, name, value), "object": net}}
@@ -70,6 +70,16 @@ def write_value(writer: Writer, name: str, value: Any) -> Any:
         "tuples, lists and dicts of them. Change that, or leave it out, as with "
         "dataclasses.replace(obj, state=None)."
     )
+
+
+def _field(writer: Writer, name: str, owner: Any, key: str) -> Any:
+    """One that is marked dispensable is left out if it cannot be saved."""
+    try:
+        return write_value(writer, f"{name}.{key}", getattr(owner, key))
+    except TypeError:
+        if dataclasses.is_dataclass(owner) and owner.__dataclass_fields__[key].metadata:
+            return None
+        raise
 
 
 def read_value(reader: Reader, record: Any) -> Any:

@@ -53,17 +53,19 @@ def coefficient_tables(
     return Tables(*portable_tables(activation, backend, s, b, directions, rho))
 
 
-def kernel_edges(activation: AnyActivation, W: Array, b: Array) -> tuple[Floats, float] | None:
+def kernel_edges(
+    activation: AnyActivation, W: Array, b: Array, reach: float | None
+) -> tuple[Floats, float] | None:
     """Panel edges for a compiled rule, and the ‖(w, b)‖ up to which they serve.
 
-    A user's activation is resolved well past these weights, (B, m, n), or else has none.
+    A user's activation is resolved up to `reach`, or else well past these weights, (B, m, n).
     """
     if isinstance(activation, str):
         return BUILTINS[activation].edges, TRAINED_RANGE
     if not isinstance(W, np.ndarray):
         return None
     size = float(np.sqrt(np.vecdot(W, W) + b * b).max(initial=1.0))
-    reach = min(2.0 ** np.ceil(np.log2(4 * size)), TRAINED_RANGE)
+    reach = reach or min(2.0 ** np.ceil(np.log2(4 * size)), TRAINED_RANGE)
     try:
         edges = edges_of(activation, NUMPY, 1.4 * spec.NEAR_REACH * reach)
     except ValueError:  # the array code raises it, if the weights do reach the fault

@@ -1,6 +1,6 @@
 """Make updates, cut examples into minibatches, and notice divergence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from .._errors import has_warned
 from .._models import Point
 from .._network import Perceptron
 from .._objective import Objective
-from .._online import engine_for
+from .._online import Reached, engine_for
 from ..optim._online import Setting, rule_of
 
 _BY_HAND = 16  # updates that the optimizer makes itself, once a compiled loop has declined one
@@ -77,10 +77,8 @@ class Learner:
         self.hold(old)
         self._adopt(lambda: old, 1, objective)
 
-    def _compiled(
-        self, objective: Objective, order: NDArray[np.intp], size: int, losses: Array
-    ) -> tuple[Array, int, bool] | None:
-        """Go on in a compiled loop, if one serves: the losses, the updates, and if it declined."""
+    def _compiled(self, objective: Objective, order: NDArray[np.intp], size: int) -> Reached | None:
+        """Go on in a compiled loop, if one serves."""
         net, data = self.point, objective.data
         if data is None or not isinstance(net, Perceptron):
             return None
@@ -88,23 +86,26 @@ class Learner:
         rule = rule_of(self.optimizer, self.state, setting)
         if rule is None or (engine := engine_for(rule, net, data, size)) is None:
             return None
-        reached = engine(rule, net, order, self.done, net.backend.read(losses))
+        reached = engine(rule, net, order, self.done)
         if reached.made:
             self.point, before = reached.net, net.backend.cast(reached.before, net.dtype)
             self.state = rule.state(rule.made + reached.made, reached.memory, before)
             self._adopt(lambda: net.with_flat(before), reached.made, objective)
-        return net.backend.put(reached.losses), reached.made, reached.declined
+        return reached
 
     def go_through(
         self,
         objective: Objective,
         size: int | None,
         rng: np.random.Generator | None,
-        advance: Callable[[int], None],
-    ) -> Array:
-        """Use each example once, `size` at a time. Return the sum of their losses on the way."""
+        every: int | None,
+    ) -> Iterator[tuple[Array, int]]:
+        """Use each example once, `size` at a time. Pause at each multiple of `every`, and oftener.
+
+        Each pause gives the sum of the losses on the way, ahead of their updates, and their number.
+        """
         backend, rows, data = self.point.backend, objective.rows, objective.data
-        size, total = min(size or rows, rows), backend.zeros(self.done.shape)
+        size = min(size or rows, rows)
         if size < rows and data is not None and sharded(data.x, data.z):
             raise TypeError(
                 "Minibatches cannot be drawn from a Dask array, as each would compute whole "
@@ -115,17 +116,20 @@ class Learner:
             order = _shuffled(len(self.done), rows, rng)
         by_hand = 0
         while order.shape[1]:
-            made = 0
+            ahead = order[:, : (every - self.made % every) * size] if every else order
             if by_hand:
                 some = objective if size == rows else objective.take(order[:, :size])
-                total = total + backend.cast(self.measure(some, slopes=True)) * some.rows
+                losses = backend.cast(self.measure(some, slopes=True)) * some.rows
                 self.update(some)
                 made, by_hand = 1, by_hand - 1
-            elif compiled := self._compiled(objective, order, size, total):
-                total, made, declined = compiled
-                by_hand = _BY_HAND * declined
+            elif reached := self._compiled(objective, ahead, size):
+                losses, made, by_hand = (
+                    backend.put(reached.losses),
+                    reached.made,
+                    _BY_HAND * reached.declined,
+                )
             else:
-                by_hand = rows
-            advance(min(made * size, order.shape[1]))
+                made, by_hand = 0, rows
+            if made:
+                yield losses, min(made * size, order.shape[1])
             order = order[:, made * size :]
-        return total

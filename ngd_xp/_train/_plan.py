@@ -48,6 +48,7 @@ class Plan:
     rng: np.random.Generator
     progress: bool | None
     callback: Callable[[TrainResult], Any] | None
+    record_every: int | None
 
     @classmethod
     def checked(
@@ -64,6 +65,7 @@ class Plan:
         state: Any,
         progress: bool | None,
         callback: Any = None,
+        record_every: Any = None,
     ) -> Self:
         """From the arguments of `train`, for a table of so many rows, or None for a stream."""
         optimizer = DampedNaturalGradient() if optimizer is None else optimizer
@@ -107,4 +109,7 @@ class Plan:
             rng=resumed.generator() if resumed else as_generator(rng),
             progress=progress,
             callback=callback,
+            record_every=None
+            if record_every is None
+            else as_count("record_every", record_every, least=1),
         )

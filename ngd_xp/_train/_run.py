@@ -31,7 +31,12 @@ class _Mark(NamedTuple):
     made: int
     draws: Draws
     losses: int  # how many there were
+    shown: int  # and how many for the result
     batches: int  # of a stream, in the epoch under way
+
+
+class _Halt(Exception):
+    """The callback has ended the run."""
 
 
 class _Run:
@@ -47,7 +52,9 @@ class _Run:
         resumed = self.resumed = plan.resumed
         start = (resumed.optimizer, resumed.made) if resumed else (plan.fresh, 0)
         self.learner = Learner(point, plan.optimizer, *start)
-        self.losses: list[Array] = []
+        self.losses: list[Array] = []  # at the start and after each epoch
+        self._points: list[Array] = []  # those that `record_every` asks for
+        self._open: tuple[Any, int] = (0.0, 0)  # the sum of the losses since, and their number
         self.earlier: tuple[Array, ...] = ()  # the losses of the resumed run, before the first
         self.online = self.streamed = False
         self.first: Array = None  # the loss to stay under, where the first is no measure of it
@@ -55,16 +62,51 @@ class _Run:
         self._mark: _Mark | None = None
         self._stuck: dict[int, str] = {}
 
-    def settle(self, batches: int = 0) -> None:
-        learner, draws = self.learner, mark(self.plan.rng)
-        self._mark = _Mark(
-            learner.point, learner.state, learner.made, draws, len(self.losses), batches
+    def _shown(self) -> list[Array]:
+        return (
+            self._points
+            if self._points
+            else self.losses[:1]
+            if self.plan.record_every
+            else self.losses
         )
+
+    def _here(self, batches: int = 0) -> _Mark:
+        learner, counts = self.learner, (len(self.losses), len(self._shown()), batches)
+        return _Mark(learner.point, learner.state, learner.made, mark(self.plan.rng), *counts)
+
+    def settle(self, batches: int = 0) -> None:
+        self._mark = self._here(batches)
+
+    def _held(self, latest: Array, last: Array) -> Array:
+        stopped, last = self.learner.stopped(), self.backend.cast(last, latest.dtype)
+        return latest if stopped is None else self.backend.xp.where(stopped, last, latest)
+
+    def _report(self) -> None:
+        if self.plan.callback and self.plan.callback(self._result("running", self._here())):
+            raise _Halt
+
+    def _close_point(self) -> None:
+        (total, rows), self._open, self._points = self._open, (0.0, 0), self._shown()
+        self._points.append(self._held(total / rows, self._points[-1]))
+
+    def seen(self, losses: Array, rows: int) -> None:
+        """Take note of the updates that have just been made on so many rows."""
+        if every := self.plan.record_every:
+            self._open = (self._open[0] + losses, self._open[1] + rows)
+            if self.learner.made % every == 0:
+                self._close_point()
+                self._report()
 
     def _recent(self, count: int) -> tuple[Array, ...]:
         # A resumed run's first loss repeats the last of the earlier ones, or is on one pair alone.
         own = self.losses[max(1 if self.earlier else 0, count - _WINDOW - 1) : count]
         return (*self.earlier, *own)[-_WINDOW - 1 :]
+
+    def _marked(self, flags: Array) -> Any:
+        """The flags, (B,), on the host. Mostly none is set, and one number says so."""
+        backend = self.backend
+        return np.zeros(flags.shape, bool) if backend.holds(~flags) else backend.read(flags)
 
     def still(self) -> Any:
         """Which runs meet the stopping rule, on the host."""
@@ -73,7 +115,7 @@ class _Run:
             return self.learner.done
         window = backend.xp.stack([backend.cast(loss, recent[-1].dtype) for loss in recent])
         spread = backend.xp.max(window, axis=0) - backend.xp.min(window, axis=0)
-        return backend.read(spread <= self.criterion.slack(tol, recent[-1]))
+        return self._marked(spread <= self.criterion.slack(tol, recent[-1]))
 
     def judge(self) -> None:
         learner, still = self.learner, self.still()
@@ -82,30 +124,42 @@ class _Run:
         learner.done = still
 
     def go_through(self, objective: Objective, bar: Progress) -> Array:
-        rng = self.plan.rng if self.plan.shuffle else None
-        return self.learner.go_through(objective, self.plan.batch_size, rng, bar.advance)
+        plan, total = self.plan, 0.0
+        rng = plan.rng if plan.shuffle else None
+        for losses, rows in self.learner.go_through(
+            objective, plan.batch_size, rng, plan.record_every
+        ):
+            total = total + losses
+            bar.advance(rows)
+            self.seen(losses, rows)
+        return total
+
+    def _epoch(self, epoch: Callable[[], Array], was_done: Any) -> None:
+        learner, backend, start, latest = self.learner, self.backend, self.learner.point, epoch()
+        last = backend.cast(self._recent(len(self.losses))[-1], latest.dtype)
+        if was_done is not None:
+            same = abs(latest - last) <= self.criterion.slack(self.plan.tol, last)
+            learner.done = was_done & self._marked(same)
+            learner.hold(start)
+        self.losses.append(self._held(latest, last))
+        self.settle()
+        self.judge()
+        if not self.plan.record_every:
+            self._report()
 
     def epochs(self, epoch: Callable[[], Array], was_done: Any = None) -> Any:
         """Runs marked in `was_done` stay as they began, if an epoch confirms their loss."""
-        learner, backend, plan = self.learner, self.backend, self.plan
-        for _ in range(plan.epochs):
-            if learner.done.all():
-                break
-            start, latest = learner.point, epoch()
-            last = backend.cast(self._recent(len(self.losses))[-1], latest.dtype)
-            if was_done is not None:
-                same = abs(latest - last) <= self.criterion.slack(plan.tol, last)
-                learner.done, was_done = was_done & backend.read(same), None
-                learner.hold(start)
-            stopped = learner.stopped()
-            self.losses.append(
-                latest if stopped is None else backend.xp.where(stopped, last, latest)
-            )
-            self.settle()
-            self.judge()
-            if plan.callback and plan.callback(self._result("running")):
-                return self._result("the callback")
-        return self._result(None)
+        ending = None
+        try:
+            for number in range(self.plan.epochs):
+                if self.learner.done.all():
+                    break
+                self._epoch(epoch, None if number else was_done)
+        except _Halt:
+            ending = "the callback"
+        if self._open[1]:
+            self._close_point()
+        return self._result(ending, self._here())
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -116,20 +170,20 @@ class _Run:
                 yield
             except (Exception, KeyboardInterrupt) as error:
                 if self._mark is not None:
-                    vars(error)["result"] = self._result(type(error).__name__)
+                    vars(error)["result"] = self._result(type(error).__name__, self._mark)
                 raise
 
-    def _result(self, interruption: str | None) -> Any:
-        assert self._mark is not None
-        point, optimizer, made, draws, count, batches = self._mark
+    def _result(self, interruption: str | None, place: _Mark) -> Any:
+        point, optimizer, made, draws, count, shown, batches = place
         backend, xp, layout, done = self.backend, self.backend.xp, point.layout, self.learner.done
-        new = [loss[None, :] for loss in self.losses[self._stacked.shape[0] : count]]
+        new = [loss[None, :] for loss in self._shown()[self._stacked.shape[0] : shown]]
         losses = xp.concat([backend.cast(rows, point.dtype) for rows in (self._stacked, *new)])
         self._stacked = backend.copy(losses, losses.dtype)
+        losses, latest = losses[:shown, :], backend.cast(self.losses[count - 1], point.dtype)
         first = losses[0, :] if self.first is None else backend.cast(self.first, point.dtype)
         first = self.resumed.first if self.resumed else first
         # A step that saturates every unit also leaves a loss that no longer changes.
-        worse = backend.read(losses[-1, :] > self.criterion.ceiling(backend, first, self.online))
+        worse = self._marked(latest > self.criterion.ceiling(backend, first, self.online))
         if self.streamed:  # until it settles, a stream's loss also follows its changing examples
             worse = worse & done
         converged = done & ~worse
@@ -151,7 +205,7 @@ class _Run:
         )
         result = TrainResult(
             net=point,
-            loss=xp.reshape(losses, (count, *layout.batch)),
+            loss=xp.reshape(losses, (shown, *layout.batch)),
             converged=layout.each(backend, backend.put(converged, xp.bool)),
             reason=reason,
             rank=None,
@@ -196,8 +250,10 @@ def on_table(
         if online:
             run.go_through(objective, bar)
         else:
+            before = objective.evaluate(learner.point).loss
             learner.update(objective)
             bar.advance(1)
+            run.seen(before, 1)
         return learner.measure(objective, slopes=not online)
 
     with run.guarded(), Progress(plan.progress, "training", total, unit) as bar:

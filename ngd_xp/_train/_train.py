@@ -34,6 +34,7 @@ def train(
     state: Any = None,
     callback: Callable[[TrainResult], Any] | None = None,
     progress: bool | None = None,
+    record_every: int | None = None,
 ) -> TrainResult:
     """Fit a network, or a batch of independent ones, by minimising a mean loss.
 
@@ -75,6 +76,10 @@ def train(
     progress : bool, optional
         Whether to show a progress bar. By default one appears after two seconds, in a terminal or
         a notebook.
+    record_every : int, optional
+        Record after every so many updates, and at the end, in place of after each epoch. An entry
+        of ``result.loss`` is then the mean over the examples since the last, each just before its
+        update. `callback` is called at the same multiples, so it can measure the network there.
 
     Returns
     -------
@@ -129,6 +134,7 @@ def train(
         state=state,
         progress=progress,
         callback=callback,
+        record_every=record_every,
     )
     white = plan.needs.white_inputs and isinstance(net, Perceptron)
     if plan.needs.fisher and plan.epochs and isinstance(net, Perceptron):

@@ -10,6 +10,7 @@ from ._integrate import FlowResult
 from ._overlaps import from_overlaps, overlaps, random_pair
 from ._population import mean_field, population_loss
 from ._record import Record
+from ._simulate import resume, simulate
 
 __all__ = [
     "Angles",
@@ -27,5 +28,7 @@ __all__ = [
     "parameter_error",
     "population_loss",
     "random_pair",
+    "resume",
+    "simulate",
     "stream",
 ]

@@ -2,14 +2,13 @@
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .._activations import require_slope
-from .._backend import NUMPY, Array, Backend, on_device
-from .._checks import Pending, as_count, as_positive, check_size
+from .._backend import NUMPY, on_device
+from .._checks import as_count, check_size
 from .._errors import ConvergenceError, SingularFisherError, warn_ill_conditioned
 from .._models import network_of
 from .._network import Layout, Parts, Perceptron
@@ -18,46 +17,12 @@ from ._diffusion import is_exact, is_rough
 from ._equations import Equations
 from ._field import checked_damping
 from ._integrate import check_course, solver_lock
-from ._overlaps import vectors_with
-from ._pair import Model, Pair
+from ._pair import Model, Pair, host_numbers, padded, triangular
 from ._population import mean_loss
-from ._record import Record
+from ._record import Record, recorded, rows_of
 
 _TOL, _ROUGH_TOL = 1e-9, 1e-7
 _DOUBTFUL_ERROR = 0.1  # of a sampled D
-
-
-def _numbers(name: str, value: Any, backend: Backend, shape: tuple[int, ...], each: str) -> Array:
-    """A number that is not negative, or one for `each` of `shape`, flat and on the host."""
-    pending = Pending(NUMPY if isinstance(value, np.ndarray) else backend)
-    numbers = as_positive(name, value, pending, shape, each, zero=True)
-    pending.settle(numbers >= 0)
-    return pending.backend.read(numbers)
-
-
-def _like(
-    net: Perceptron,
-    parts: Parts,
-    batch: tuple[int, ...],
-    put: Callable[[Array], Array] = np.asarray,
-) -> Perceptron:
-    """The model of `net` with the host's `parts`, whose batch may be another."""
-    layout, given = net.layout, [name for name in "abc" if getattr(net, name) is not None]
-    shapes = {"a": (layout.m, *layout.outputs), "b": (layout.m,), "c": layout.outputs}
-    rest = {name: put(getattr(parts, name).reshape((*batch, *shapes[name]))) for name in given}
-    W = put(parts.W.reshape(*batch, *parts.W.shape[-2:]).mT)
-    return Perceptron(W, **rest, activation=net.activation, frozen=net.frozen)
-
-
-def _reduced(student: Perceptron, teacher: Perceptron) -> tuple[Parts, Parts]:
-    """Both networks' parts on the host, with the same overlaps on k + m inputs."""
-    backend, W, theirs = student.backend, student.parts.W, teacher.parts.W
-    Q, R, T = (backend.read(backend.inner(*x)) for x in ((W, W), (W, theirs), (theirs, theirs)))
-    ours, theirs = (
-        Parts(vectors.mT, *map(backend.read, net.parts[1:]))
-        for net, vectors in zip((student, teacher), vectors_with(Q, R, T), strict=True)
-    )
-    return ours, theirs
 
 
 def _warn(runs: list[Equations], ends: dict[int, str], layout: Layout) -> None:
@@ -164,21 +129,24 @@ def learning_curve(
         raise ValueError(f"points must be a power of 2, such as 2**18; got {points}.")
     check_size("The sample", (points, 1 if is_exact(student, teacher) else r), "Lower points.")
     damping = checked_damping(student, natural, damping)
-    noise_std = _numbers("noise_std", noise_std, backend, (layout.p,), "output")
+    noise_std = host_numbers("noise_std", noise_std, backend, (layout.p,), "output")
     mean_loss(student, teacher)  # weights that start out of range are the arguments' fault
 
     def rate_of(run: int, alpha: float) -> float:
         name, value = (f"rate({alpha:g})", rate(alpha)) if callable(rate) else ("rate", rate)
-        return float(_numbers(name, value, backend, layout.batch, "student")[run])
+        return float(host_numbers(name, value, backend, layout.batch, "student")[run])
 
-    ours, theirs = _reduced(student, teacher)
+    student, teacher = (
+        padded(x, r) for x in triangular(student.recast(NUMPY), teacher.recast(NUMPY))
+    )
+    ours, theirs = student.parts, teacher.parts
     path = Parts(*(np.full((len(alphas), *x.shape), np.nan) for x in ours))
     last, loss = Parts(*map(np.array, ours)), np.full(path.b.shape[:2], np.nan)
     runs, ends = [], {}
     for at in range(layout.count):
         nets = (
-            _like(net, Parts(*(x[at % len(x)] for x in parts)), ())
-            for net, parts in ((student, ours), (teacher, theirs))
+            net.recast(NUMPY, Parts(*(x[at % len(x)][None] for x in net.parts)), batch=())
+            for net in (student, teacher)
         )
         own = None if damping is None else backend.read(damping)[at : at + 1]
         run = Equations(
@@ -195,21 +163,5 @@ def learning_curve(
         except (ConvergenceError, SingularFisherError) as error:
             ends[at] = f"ended before α = {alphas[done]:g}. {error}"
     _warn(runs, ends, layout)
-
-    put = functools.partial(backend.put, dtype=pair.dtype)
-
-    def export(x: Array) -> Array:
-        return put(x.reshape(shape + x.shape[2:]))
-
-    return Record(
-        steps=alphas,
-        loss=export(loss),
-        Q=export(path.W @ path.W.mT),
-        R=export(path.W @ theirs.W.mT),
-        a=export(path.a.reshape(path.b.shape + layout.outputs)),
-        b=export(path.b),
-        T=teacher.layout.unflatten(backend, put(theirs.W @ theirs.W.mT)),
-        diverged=put(np.isnan(loss[-1]).reshape(layout.batch)) > 0,
-        student=_like(student, last, layout.batch, put),
-        teacher=_like(teacher, theirs, teacher.layout.batch, put),
-    )
+    rows, end = {"loss": loss, **rows_of(path, theirs)}, (student.recast(NUMPY, last), teacher)
+    return recorded(alphas, rows, end, (backend, pair.dtype), diverged=np.isnan(loss[-1]))

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .._backend import Array, sharded
-from .._checks import Pending
+import numpy as np
+
+from .._backend import NUMPY, Array, Backend, sharded
+from .._checks import Pending, as_positive
 from .._inputs import Gaussian
 from .._models import Reparametrized, network_of
 from .._network import Perceptron
@@ -34,6 +36,44 @@ def _in_float64(model: Model) -> Model:
     if isinstance(model, Reparametrized):
         return model.with_flat(backend.cast(model.flat))
     return model.with_parts(model.parts, backend.xp.float64)
+
+
+def host_numbers(
+    name: str, value: Any, backend: Backend, shape: tuple[int, ...], each: str
+) -> Array:
+    """A number that is not negative, or one for `each` of `shape`, flat and on the host."""
+    pending = Pending(NUMPY if isinstance(value, np.ndarray) else backend)
+    numbers = as_positive(name, value, pending, shape, each, zero=True)
+    pending.settle(numbers >= 0)
+    return pending.backend.read(numbers)
+
+
+def padded(net: Perceptron, n: int) -> Perceptron:
+    """A network of the host's on n inputs, with zero weights from the new ones."""
+    W = np.pad(net.parts.W, [(0, 0), (0, 0), (0, n - net.layout.n)])
+    return net.with_parts(net.parts._replace(W=W), net.dtype)
+
+
+def lower(rows: Array) -> Array:
+    """Lower triangular rows, (..., j, min(j, n)), with the same inner products. They are unique."""
+    R = np.linalg.qr(rows.mT, mode="r")
+    return (R * np.copysign(1.0, np.linalg.diagonal(R))[..., None]).mT
+
+
+def triangular(student: Perceptron, teacher: Perceptron) -> tuple[Perceptron, Perceptron]:
+    """A pair of the host's with the same overlaps on at most k + m inputs, the teacher's first."""
+    W, theirs, k = student.parts.W, teacher.parts.W, teacher.layout.m
+    both = lower(np.concat([np.broadcast_to(theirs, (len(W), *theirs.shape[1:])), W], axis=1))
+    # Only these very rows agree with the student's, if the teacher's units depend on each other.
+    theirs = (
+        both[: len(theirs), :k]
+        if len(W)
+        else lower(np.pad(theirs, [(0, 0), (0, W.shape[1]), (0, 0)]))[:, :k]
+    )
+    return (
+        student.with_parts(student.parts._replace(W=both[:, k:]), student.dtype),
+        teacher.with_parts(teacher.parts._replace(W=theirs), teacher.dtype),
+    )
 
 
 def same_activation(student: Model, teacher: Model) -> bool:

@@ -1,14 +1,18 @@
 """What is kept of a student's learning, whether simulated or in the limit of infinite n."""
 
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+import pickle
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
-from .._backend import Array, backend_of
+from .._backend import NUMPY, Array, Backend, backend_of
 from .._checks import as_number
-from .._network import Perceptron
+from .._network import Parts, Perceptron
 
+Home = tuple[Backend, Any]  # and a dtype
+_ROWS = ("loss", "Q", "R", "a", "b")
 _SPREAD = (0.1587, 0.8413)  # as one standard deviation each way, but never below zero
 
 
@@ -17,7 +21,39 @@ def _on_host(x: Array) -> Array:
     return np.asarray(x) if backend is None else backend.read(x)
 
 
-@dataclass(frozen=True, eq=False)
+def rows_of(student: Parts, teacher: Parts) -> dict[str, Array]:
+    """A record's fields, but for the loss, from parts on the host."""
+    W, a, b, _ = student
+    return {"Q": W @ W.mT, "R": W @ teacher.W.mT, "a": a, "b": b}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Experiment:
+    """All that a simulation needs to go on, but for its optimizer. Arrays have a flat batch."""
+
+    student: Perceptron  # on the coordinates that the step loop works in, as is the teacher
+    teacher: Perceptron
+    memory: Array  # the rule's, or None at the start
+    made: int
+    codes: Array  # a Code for each run
+    n: int
+    basis: tuple[int, ...] | None  # of the reduced method
+    size: int
+    noise: Array
+    root: Array  # as in the kernels' World
+    key: tuple[int, ...]
+    levels: Array  # of stop_loss, or negative
+
+    def on_host(self) -> Self:
+        """`load` may have put it on a device."""
+        arrays = {x: _on_host(y) for x, y in vars(self).items() if backend_of(y)}
+        nets: dict[str, Any] = {
+            x: y.recast(NUMPY) for x, y in vars(self).items() if isinstance(y, Perceptron)
+        }
+        return dataclasses.replace(self, **arrays, **nets)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Record:
     """The course of learning at S recording points. Below, ... is the batch of runs.
 
@@ -35,9 +71,16 @@ class Record:
     T : array, (k, k) or (..., k, k)
         The teacher's overlaps.
     diverged : array of bool, (...)
-        The runs that stopped early. Their later rows are NaN.
+        The runs that diverged, or met a singular matrix. Their later rows are NaN.
     student, teacher : Perceptron
         Small networks with the last overlaps that each run reached.
+    stop_step : array, (...)
+        The update at which a simulated run reached its `stop_loss`, or NaN. Its later rows repeat
+        the values there.
+    optimizer : object
+        That of a simulation, for `resume`. A file leaves out one with a schedule of your own.
+    state : object
+        The rest of what `resume` needs. It is opaque.
     """
 
     steps: Array
@@ -50,6 +93,20 @@ class Record:
     diverged: Array
     student: Perceptron
     teacher: Perceptron
+    stop_step: Array = None
+    optimizer: Any = field(default=None, metadata={"dispensable": True})
+    state: Any = None
+
+    def __repr__(self) -> str:
+        span = f" from {self.steps[0]} to {self.steps[-1]}" if len(self.steps) else ""
+        return f"<Record of {self.student} at {len(self.steps)} points{span}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            pickle.dumps(self.optimizer)
+        except (TypeError, AttributeError, pickle.PicklingError):
+            return vars(self) | {"optimizer": None}
+        return vars(self)
 
     def plot(self, ax: Any = None, *, per: float | None = None, **style: Any) -> Any:
         """Draw the mean loss over the runs, in a band that holds the middle 68% of them.
@@ -87,3 +144,39 @@ class Record:
         counted = steps.dtype.kind in "iu"
         ax.set(xlabel="updates" if counted else "updates / n", ylabel="loss", yscale="log")
         return ax
+
+
+def recorded(
+    steps: Array, rows: dict[str, Array], pair: tuple[Perceptron, ...], home: Home, **rest: Array
+) -> Record:
+    """From the host's rows, (S, B, ...), last pair, and other fields of each run, (B,)."""
+    (backend, dtype), (student, teacher) = home, pair
+    layout, T = student.layout, teacher.parts.W @ teacher.parts.W.mT
+    rows = rows | {"a": rows["a"].reshape(rows["b"].shape + layout.outputs)}
+
+    def shaped(x: Array) -> Array:
+        return backend.put(x.reshape(len(steps), *layout.batch, *x.shape[2:]), dtype)
+
+    def each(x: Array) -> Array:
+        return layout.unflatten(
+            backend, backend.put(x, backend.xp.bool if x.dtype == bool else None)
+        )
+
+    return Record(
+        steps=steps,
+        T=teacher.layout.unflatten(backend, backend.put(T, dtype)),
+        student=student.recast(backend, dtype=dtype),
+        teacher=teacher.recast(backend, dtype=dtype),
+        **{name: shaped(x) for name, x in rows.items()},
+        **{name: each(x) for name, x in rest.items()},
+    )
+
+
+def joined(earlier: Record, later: Record) -> Record:
+    xp, stops = later.student.backend.xp, earlier.stop_step
+    return dataclasses.replace(
+        later,
+        steps=np.r_[_on_host(earlier.steps), later.steps],
+        stop_step=xp.where(xp.isnan(stops), later.stop_step, stops),
+        **{x: xp.concat([getattr(earlier, x), getattr(later, x)]) for x in _ROWS},
+    )

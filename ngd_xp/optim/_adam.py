@@ -77,6 +77,7 @@ class Adam(Online):
             *(self.beta1, self.beta2, self.epsilon),
             name="adam",
             memory=state.moments,
+            room=2 * setting.net.layout.d,
             state=lambda made, moments, _: AdamState(made, moments),
             seconds=5e-8 + 4e-9 * setting.net.layout.d,
         )

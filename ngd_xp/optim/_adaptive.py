@@ -121,7 +121,7 @@ class AdaptiveNaturalGradient(Online):
     def __rule__(self, state: Any, setting: Setting) -> Rule:
         backend, layout = setting.net.backend, setting.net.layout
         d, rank = layout.d, setting.size * (layout.p + 1)
-        cursors = backend.zeros((layout.count, 1)) + state.cursor
+        cursors = backend.zeros((layout.count, 1)) + state.cursor % d
 
         def following(made: int, memory: Array, before: Array) -> AdaptiveState:
             ends = backend.read(memory[:, -1]).astype(int)  # a run that has stopped keeps its own
@@ -136,6 +136,7 @@ class AdaptiveNaturalGradient(Online):
             also=self._epsilons,
             name="adaptive",
             memory=backend.xp.concat([backend.ravel(state.inverse), cursors], axis=1),
+            room=d * d + 1,
             state=following,
             seconds=5e-10 * d * d * (1 + rank),
             quick=rank <= _MOST_RANK,

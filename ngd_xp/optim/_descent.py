@@ -108,6 +108,7 @@ class GradientDescent(Online):
             *numbers,
             name="descent",
             memory=self._velocity(setting.net, state) if self.momentum else None,
+            room=setting.net.layout.d,
             state=self._state,
             isotropic=True,
             seconds_an_input=1e-9 * setting.net.layout.m * any(numbers),

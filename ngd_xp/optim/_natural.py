@@ -122,7 +122,9 @@ class NaturalGradient(Online):
     def __rule__(self, state: Any, setting: Setting) -> Rule | None:
         net, layout, m = setting.net, setting.net.layout, setting.net.layout.m
         core, period = layout.with_inputs(min(layout.n, m)), min(self.refresh, 2**53)
-        if (panels := kernel_edges(net.activation, net.parts.W, net.parts.b)) is None:
+        if (
+            panels := kernel_edges(net.activation, net.parts.W, net.parts.b, setting.reach)
+        ) is None:
             return None
         (table, reach), name, seconds, refresh = panels, "natural", 1e-9 * core.d**2, 0.0
         if _is_lone(net, setting.loss):
@@ -141,6 +143,7 @@ class NaturalGradient(Online):
             name=name,
             table=table,
             memory=anchor if period > 1 else None,
+            room=layout.d,
             state=lambda made, anchor, before: NaturalState(made, anchor if period > 1 else before),
             isotropic=True,
             period=period,

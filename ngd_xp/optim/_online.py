@@ -22,6 +22,7 @@ class Setting(NamedTuple):
     loss: int
     size: int  # of a minibatch
     least: float  # it declines a scaled matrix whose least eigenvalue, over its order, is less
+    reach: float | None = None  # the norm up to which a user's activation must be integrated
 
 
 class Online(ABC):

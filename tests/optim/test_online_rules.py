@@ -11,6 +11,7 @@ from scipy.special import expit, softmax
 
 import ngd_xp as ngd
 from ngd_xp.optim import (
+    Adam,
     AdaptiveNaturalGradient,
     GradientDescent,
     NaturalGradient,
@@ -41,6 +42,18 @@ def forgetting(t):
 # name: (the optimizer, keywords of the reference)
 RULES = {
     "descent": (GradientDescent(rate), lambda: {}),
+    "momentum": (
+        GradientDescent(rate, momentum=0.7, weight_decay=0.2),
+        lambda: {"rule": learning.Descent(0.7, 0.2)},
+    ),
+    "sphere": (
+        GradientDescent(rate, momentum=0.5, sphere=True),
+        lambda: {"rule": learning.Descent(0.5, sphere=True), "then": learning.on_sphere},
+    ),
+    "adam": (
+        Adam(rate, beta1=0.6, beta2=0.8, epsilon=1e-3),
+        lambda: {"rule": learning.Adam(0.6, 0.8, 1e-3)},
+    ),
     "natural": (
         NaturalGradient(rate, damping=0.01, cap=0.2, refresh=2),
         lambda: {"rule": learning.Natural(0.01, 2), "cap": 0.2},
@@ -61,6 +74,9 @@ NETWORKS = {name: MODELS[name][:2] for name in ("committee", "wide", "frozen a",
     "lone": (draw(4, 1, "Wa", p=2), {"frozen": ("a",)}),
     "zero": ({"W": np.zeros((3, 1))}, {"activation": "bipolar"}),
     "lone with threshold": (draw(3, 1, "Wb"), {"frozen": ("b",)}),
+    "erf": (draw(5, 3, "Wabc", p=2), {"activation": "erf"}),
+    "erf committee": (draw(4, 3, "W"), {"activation": "erf"}),
+    "erf, far out": (draw(3, 2, "Wab") | {"b": np.array([0.5, 4.5])}, {"activation": "erf"}),
     "sharp": ({"W": np.vstack([two_units(9, 7, 0.05), [0, 0]]), "b": np.array([0, 1.0])}, {}),
 }
 CASES = [
@@ -70,6 +86,7 @@ CASES = [
         for rule in ("descent", "adaptive")
         for name in list(NETWORKS)[:4]
     ),
+    ("momentum", "frozen W", "squared", 1),
     *((rule, "classes", "softmax", 2) for rule in RULES),
     *((rule, "classes", "logistic", 1) for rule in RULES),
     *((rule, "lone", "brier", 3) for rule in RULES),
@@ -281,6 +298,22 @@ def test_a_batch_equals_its_members_alone(rule, shared):
         assert_array_equal(together.net.parameters[index], alone.net.parameters)
 
 
+@pytest.mark.parametrize("size", [1, None])
+@pytest.mark.parametrize("kind", [GradientDescent, Adam, NaturalGradient, AdaptiveNaturalGradient])
+def test_a_sweep_equals_its_runs_alone(arrays, kind, size):
+    starts, (x, z) = draw(3, 2, batch=(2, 2)), lesson(draw(3, 2), 3)
+    settings = {"rate": np.array([[0.01], [0.03]])}
+    if "Natural" in kind.__name__:
+        settings["damping"] = np.array([[0.1, 0.2], [0.0, 0.4]])
+    fit = functools.partial(ngd.train, batch_size=size, epochs=2, shuffle=False)
+    optimizer = kind(**{name: arrays.put(value) for name, value in settings.items()})
+    together = fit(build(arrays, starts), arrays.put(x), arrays.put(z), optimizer=optimizer).net
+    for index in np.ndindex(2, 2):
+        own = kind(**{name: np.broadcast_to(y, (2, 2))[index] for name, y in settings.items()})
+        alone = fit(ngd.Perceptron(**member(starts, index)), x, z, optimizer=own).net
+        assert_close(arrays.get(together.parameters)[index], alone.parameters)
+
+
 @pytest.mark.parametrize("rule", ["descent", "natural"])
 def test_a_loop_of_ones_own_and_a_subclass(rule):
     parts, optimizer = NETWORKS["committee"][0], RULES[rule][0]
@@ -304,6 +337,11 @@ def test_a_loop_of_ones_own_and_a_subclass(rule):
     [
         (lambda: GradientDescent(-1), ValueError, "rate must be"),
         (lambda: GradientDescent(inverse_time), TypeError, r"call inverse_time\(...\)"),
+        (lambda: GradientDescent([0.1, -1]), ValueError, "rate must be"),
+        (lambda: GradientDescent([0.1, 0.2]), ValueError, r"one entry for each.*shape \(2,\)"),
+        (lambda: GradientDescent(0.1, momentum=1), ValueError, "momentum must be below 1"),
+        (lambda: GradientDescent(0.1, sphere=1), TypeError, "sphere"),
+        (lambda: Adam(beta2=1), ValueError, "beta2 must be below 1"),
         (lambda: NaturalGradient(refresh=0), ValueError, "refresh"),
         (lambda: NaturalGradient(cap=0), ValueError, "cap"),
         (lambda: NaturalGradient(damping=-1), ValueError, "damping"),

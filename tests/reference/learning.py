@@ -80,7 +80,7 @@ class Adaptive:
         return np.linalg.solve(self.G, gradient)
 
 
-def learn(parts, options, x, z, *, rate, rule=None, loss="squared", size=1, cap=np.inf):
+def learn(parts, options, x, z, *, rate, rule=None, loss="squared", size=1, cap=np.inf, then=dict):
     """Go through the rows in order. Return the parts, and each row's loss before its update."""
     z, seen = z.reshape(len(x), -1), []
     activation, frozen = options.get("activation", "tanh"), options.get("frozen", ())
@@ -90,6 +90,38 @@ def learn(parts, options, x, z, *, rate, rule=None, loss="squared", size=1, cap=
         J = definition.jacobian(*map(parts.get, "Wabc"), inputs, activation, frozen=frozen)
         gradient = np.einsum("tkd,tk->d", J, slopes(loss, f, targets)) / len(f)
         step = rate(t) * (rule(t, parts, options, loss, J, f, gradient) if rule else gradient)
-        parts = stepped(parts, frozen, step / max(1, np.linalg.norm(step) / cap))
+        parts = then(stepped(parts, frozen, step / max(1, np.linalg.norm(step) / cap)))
         seen.extend(losses(loss, f, targets))
     return parts, np.array(seen)
+
+
+class Descent:
+    """With the sphere, `learn` must be given `then=on_sphere` too."""
+
+    def __init__(self, momentum=0.0, weight_decay=0.0, sphere=False):
+        self.momentum, self.weight_decay, self.sphere, self.v = momentum, weight_decay, sphere, 0.0
+
+    def __call__(self, t, parts, options, loss, J, f, gradient):
+        trained = [x for x in "Wabc" if x in parts and x not in options.get("frozen", ())]
+        theta = np.concatenate([np.ravel(parts[x].T if x == "W" else parts[x]) for x in trained])
+        self.v = self.momentum * self.v + gradient + self.weight_decay * theta
+        step, n = self.v.copy(), len(parts["W"])
+        for i, w in enumerate(parts["W"].T if self.sphere else ()):
+            step[i * n : i * n + n] = (np.eye(n) - np.outer(w, w) / (w @ w)) @ step[i * n :][:n]
+        return step
+
+
+def on_sphere(parts):
+    return parts | {"W": parts["W"] / np.linalg.norm(parts["W"], axis=0)}
+
+
+class Adam:
+    def __init__(self, first, second, epsilon):
+        self.first, self.second, self.epsilon, self.seen = first, second, epsilon, []
+
+    def __call__(self, t, parts, options, loss, J, f, gradient):
+        self.seen.append(gradient)
+        ages = np.arange(t)[::-1]
+        mean = np.average(self.seen, axis=0, weights=self.first**ages)
+        square = np.average(np.square(self.seen), axis=0, weights=self.second**ages)
+        return mean / (np.sqrt(square) + self.epsilon)

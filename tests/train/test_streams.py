@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ngd_xp as ngd
 from ngd_xp.optim import AdaptiveNaturalGradient, GradientDescent, NaturalGradient, inverse_time
 from tests.problems import assert_close, build, draw
+from tests.reference import learning
 from tests.train.test_train import mean_loss, problem
 
 OPTIMIZERS = {
@@ -353,3 +354,57 @@ def test_descent_serves_as_a_part_of_ones_own_optimizer():
     assert_array_equal(result.net.parameters, np.full((3, 1), 0.5))
     with pytest.raises(ValueError, match="could not be pickled"):
         ngd.train(result.net, X, Z[0], optimizer=Counting(0.25), state=result.state)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_recording_every_few_updates(arrays, size):
+    student, x, z = problem(draw(3, 2), rows=11 * size)
+    _, seen = learning.learn(student, {}, x, z, rate=lambda t: 0.1, size=size)
+    stream, nets = [tuple(map(arrays.put, pair)) for pair in pieces(x, z, 3 * size)], []
+    fit = functools.partial(
+        ngd.train, build(arrays, student), optimizer=GradientDescent(0.1), batch_size=size
+    )
+    result = fit(stream, record_every=4, callback=lambda so_far: nets.append(so_far.net))
+    means = [each.mean() for each in np.split(seen, [4 * size, 8 * size])]
+    assert_allclose(arrays.get(result.loss)[1:], means, rtol=1e-12)
+    assert_array_equal(arrays.get(result.net.W), arrays.get(fit(stream).net.W))
+    halted = fit(stream, record_every=4, callback=lambda so_far: True)
+    assert (len(nets), halted.state.made, halted.loss.shape) == (2, 4, (2,))
+    assert_array_equal(arrays.get(halted.net.W), arrays.get(nets[0].W))
+
+
+def test_recording_a_full_batch_run():
+    student, x, z = problem(draw(3, 2))
+    fit = functools.partial(ngd.train, ngd.Perceptron(**student), x, 8 * z, epochs=5)
+    every, few = fit().loss, fit(record_every=2).loss
+    assert_allclose(few[[0, 2, 3]], [every[0], every[2:4].mean(), every[4]], rtol=1e-12)
+
+
+@pytest.mark.parametrize("huge", [1e18, 1e30, 1e300])
+@pytest.mark.parametrize("optimizer", [None, *OPTIMIZERS.values()])
+def test_a_row_of_weight_zero_is_no_row(optimizer, huge):
+    student, x, z = problem(draw(3, 2), rows=40)
+    net, weights = ngd.Perceptron(**student), np.r_[0, np.ones(40)]
+    fit = functools.partial(
+        ngd.train, optimizer=optimizer, batch_size=optimizer and 3, epochs=3, rng=0
+    )
+    more = np.r_[np.full((1, 3), huge), x], np.r_[huge, z]
+    assert_close(fit(net, *more, sample_weight=weights).net.W, fit(net, x, z).net.W)
+    if optimizer:
+        stream = [(more[0][:1], more[1][:1], [0]), (*more, weights)]
+        assert_array_equal(fit(net, stream).net.W, fit(net, [(x, z)]).net.W)
+        return
+    # Where the row cannot be left out: it is lazy, or another table uses its place.
+    lazy = fit(net, da.from_array(more[0], chunks=(20, 3)), more[1], sample_weight=weights)
+    pair = ngd.Perceptron(**{name: np.stack([part, part]) for name, part in student.items()})
+    x2, z2, weights2 = (np.stack([each, each[::-1]]) for each in (*more, weights))
+    for W in (lazy.net.W, *fit(pair, x2, z2, sample_weight=weights2).net.W):
+        assert_close(W, fit(net, x, z).net.W, 1e-9)
+
+
+@pytest.mark.parametrize("optimizer", [None, NaturalGradient()])
+def test_too_wide_a_network_is_refused_before_any_pass(optimizer):
+    untouched = ngd.Activation(pytest.fail, pytest.fail)
+    net = ngd.Perceptron.random(3, 6000, rng=0, activation=untouched)
+    with pytest.raises(MemoryError, match="limit"):
+        ngd.train(net, np.eye(3), np.ones(3), optimizer=optimizer)

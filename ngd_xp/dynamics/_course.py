@@ -1,0 +1,235 @@
+"""Follow simulated runs from one recording point to the next, and stop each when it is due."""
+
+import dataclasses
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+
+from .._backend import NUMPY, Array, Backend, jobs, loop_backend, spec
+from .._checks import as_floats, check_size
+from .._inputs import Affine
+from .._models import within_range
+from .._network import Parts, Perceptron
+from .._online import Basis, Drawn, Place, Rule, kind_of
+from .._progress import Progress
+from .._status import Code
+from ..optim._online import Setting, rule_of
+from ._pair import triangular
+from ._population import mean_loss
+from ._record import Experiment, Home, Record, joined, recorded, rows_of
+
+_SINGULAR = 1e-14  # a scaled matrix's least eigenvalue, over its order
+_OWN_REACH = 32.0  # the norm up to which a user's activation is integrated
+_LARGEST_OUTPUT = 1e90
+_CHECKS_AN_OCTAVE, _FIRST_OCTAVE = 8, 5
+_ARRIVED = Code.UNFINISHED  # at its stop_loss
+
+_CAUSES = {
+    Code.SINGULAR: "met a singular Fisher matrix. Set damping=, or start elsewhere",
+    Code.INDEFINITE: "lost its running inverse. Use more damping=, or first_order=False",
+    Code.OUT_OF_RANGE: "had weights too large for the integrals. Lower the rate",
+    Code.NOT_FINITE: "had a loss that is not finite. Lower the rate",
+}
+
+
+def rule_for(optimizer: Any, net: Perceptron, size: int) -> Rule:
+    """The optimizer's compiled rule, before its first update."""
+    setting = Setting(net, spec.SQUARED, size, _SINGULAR, _OWN_REACH)
+    usable = hasattr(optimizer, "update") and not isinstance(optimizer, type)
+    if not (usable and (rule := rule_of(optimizer, optimizer.init(net), setting))):
+        raise TypeError(
+            "optimizer must be a GradientDescent, NaturalGradient, Adam or AdaptiveNaturalGradient "
+            f"with its own update, and able to serve this activation; got {optimizer!r}. For any "
+            "other, use ngd.train on dynamics.stream, with record_every=."
+        )
+    return rule
+
+
+def _checked_steps(steps: Any, made: int | None) -> jobs.Integers:
+    """The recording points. They follow `made`, if that is given."""
+    given, first = as_floats("steps", steps, NUMPY, np.float64).astype(np.float64), made or 0
+    if given.ndim > 1 or not given.size or (given % 1).any() or given.max() > 2**53:
+        raise ValueError(
+            "steps must be one whole number of updates, or a list of them, up to 2**53; got "
+            f"{given!r:.80}. Round them."
+        )
+    if (np.diff(np.r_[first + (made is not None), given]) < 0).any():
+        start = "not be negative" if made is None else f"come after the {made} updates so far"
+        raise ValueError(f"steps must be ascending, and {start}; got {given!r:.80}.")
+    if not given.ndim:
+        early = 10 ** np.arange(0, math.log10(max((given - first) / 100, 1)), 0.2)
+        grid = np.r_[np.linspace(first, given, 101), early if made is None else ()]
+        given = np.unique(grid.round())[made is not None :]
+    return np.array(given, np.int64)
+
+
+def _engine(state: Experiment, optimizer: Any, device: Backend) -> tuple[Drawn, Place]:
+    host, count = state.student, state.student.layout.count
+    student, teacher = (net.recast(device) for net in (host, state.teacher))
+    rule, kinds = rule_for(optimizer, student, state.size), []
+    for net in (student, teacher):
+        own = not isinstance(net.activation, str)
+        if (own and device is not NUMPY) or (kind := kind_of(net.activation)) is None:
+            raise TypeError(
+                "simulate needs a built-in activation, or on the CPU one that Numba can compile. "
+                "Write it with math and NumPy alone, or use ngd.train on dynamics.stream."
+            )
+        kinds.append(kind)
+    memory = np.zeros((count, 0)) if rule.memory is None else device.read(rule.memory)
+    basis = Basis(*state.basis) if state.basis else None
+    fits = state.memory is None or state.memory.shape == memory.shape
+    if not fits or (basis and basis != Basis.of(rule, host.layout, teacher.layout.m, state.size)):
+        raise ValueError(
+            f"optimizer must be of the record's kind, with its momentum, if any, and its refresh; "
+            f"got {optimizer!r}. To change those, simulate anew from record.student."
+        )
+    n, p = host.layout.n, host.layout.p
+    shapes = (state.noise.shape, state.codes.shape, teacher.layout.n, teacher.layout.p, n)
+    whole = shapes == ((p,), (count,), n, p, basis.width if basis else state.n)
+    if not (
+        whole and state.root.shape in ((0, 0), (1, n), (n, n)) and state.n >= n and state.size > 0
+    ):
+        raise ValueError("The record's state is not that of a simulation. Simulate anew.")
+    outside = float(state.n - basis.inside) if basis else 0.0
+    world = jobs.World(
+        host.flat, state.noise, state.root, np.arange(count), state.key[0], state.key[1], outside
+    )
+    memory, made = memory if state.memory is None else state.memory, np.full(count, state.made)
+    place = Place(host.flat, memory, made, state.codes)
+    return Drawn(student, teacher, kinds, rule, state.size, basis, world), place
+
+
+class _Course:
+    """The rows of a record in the making. All of it is on the host."""
+
+    def __init__(self, state: Experiment, steps: jobs.Integers, start: Place) -> None:
+        self.state, self.steps, self.count = state, steps, 0
+        self.student, self.teacher = state.student, self._white(state.teacher)
+        self.kept, self.stops = start, np.full(len(start.made), np.nan)
+        self.rows = {
+            name: np.empty((len(steps), *rows.shape)) for name, rows in self.measure(start).items()
+        }
+
+    def _white(self, net: Perceptron) -> Perceptron:
+        root = self.state.root
+        change = Affine(NUMPY, colourer=root if len(root) > 1 else root[0] if len(root) else None)
+        return net.with_parts(change.forward(net.parts), net.dtype)
+
+    def measure(self, place: Place) -> dict[str, Array]:
+        """Every run's rows. They must be in range."""
+        student = self._white(self.student.with_flat(place.flat))
+        return {
+            "loss": mean_loss(student, self.teacher),
+            **rows_of(student.parts, self.teacher.parts),
+        }
+
+    def _in_range(self, place: Place) -> Array:
+        with np.errstate(all="ignore"):
+            net = self._white(self.student.with_flat(place.flat))
+            return within_range(net) & (np.abs(place.flat) < _LARGEST_OUTPUT).all(axis=1)
+
+    def vetted(self, place: Place) -> Place:
+        """With each run that has failed back where it was last recorded."""
+        known = self._in_range(place) | (place.codes > _ARRIVED)
+        codes = np.where(known, place.codes, Code.OUT_OF_RANGE)
+        return place.where(codes <= _ARRIVED, self.kept)._replace(codes=codes, made=place.made)
+
+    def below(self, place: Place, which: Array) -> Array:
+        """Which of the chosen runs have reached their stop_loss."""
+        found = which & self._in_range(place)
+        if count := int(found.sum()):
+            student, teacher = (
+                net.recast(NUMPY, Parts(*(x[found] for x in net.parts)), batch=(count,))
+                if net.layout.batch
+                else net
+                for net in (self.student.with_flat(place.flat), self.teacher)
+            )
+            found[found] = mean_loss(self._white(student), teacher) <= self.state.levels[found]
+        return found
+
+    def stop(self, engine: Drawn, earlier: Place, place: Place) -> Place:
+        """Stop each run that has arrived since `earlier`, at the update that took it there."""
+        arrived = self.below(place, place.codes == Code.SOUND)
+        while (open_ := arrived & (place.made - earlier.made > 1)).any():
+            middle = np.where(open_, (earlier.made + place.made) // 2, 0)
+            trial = engine.advance(earlier, middle, lambda count: None)
+            there = self.below(trial, open_)
+            place, earlier = trial.where(there, place), trial.where(open_ & ~there, earlier)
+        if arrived.any():
+            self.stops[arrived] = place.made[arrived]
+            late = (self.steps[:, None] >= place.made) & arrived
+            for name, rows in self.measure(place).items():
+                self.rows[name][late] = rows[late.nonzero()[1]]
+        return place._replace(codes=np.where(arrived, _ARRIVED, place.codes))
+
+    def note(self, place: Place) -> None:
+        for name, rows in self.measure(place).items():
+            self.rows[name][self.count] = rows
+            self.rows[name][self.count, place.codes > _ARRIVED] = np.nan
+        self.kept, self.count = place, self.count + 1
+
+    def record(self, optimizer: Any, earlier: Record | None, home: Home) -> Record:
+        place, steps = self.kept, self.steps[: self.count]
+        student = self.student.with_flat(place.flat)
+        made = int(steps[-1]) if self.count else self.state.made
+        state = dataclasses.replace(
+            self.state, student=student, memory=place.memory, made=made, codes=place.codes
+        )
+        record = recorded(
+            steps,
+            {name: rows[: self.count] for name, rows in self.rows.items()},
+            triangular(self._white(student), self.teacher),
+            home,
+            diverged=place.codes > _ARRIVED,
+            stop_step=np.where(place.codes == _ARRIVED, self.stops, np.nan),
+        )
+        record = dataclasses.replace(record, optimizer=optimizer, state=state)
+        return joined(earlier, record) if earlier else record
+
+
+def _checks(first: int, last: int) -> list[int]:
+    """The updates after which the loss is compared with stop_loss."""
+    octaves = np.arange(_FIRST_OCTAVE, math.log2(last + 1), 1 / _CHECKS_AN_OCTAVE)
+    return [first, *(x for x in np.rint(2**octaves).astype(int).tolist() if first < x < last), last]
+
+
+def follow(
+    state: Experiment,
+    optimizer: Any,
+    steps: Any,
+    earlier: Record | None,
+    home: Home,
+    progress: bool | None,
+) -> Record:
+    """Go on from `state`, and add the new rows to any `earlier` ones."""
+    layout, steps = state.student.layout, _checked_steps(steps, state.made if earlier else None)
+    shape = (len(steps), *layout.batch, layout.m, layout.m + state.teacher.layout.m + layout.p)
+    check_size("The record", shape, "Use fewer recording points or runs.")
+    engine, place = _engine(state, optimizer, loop_backend(home[0]))
+    course, checked, last = _Course(state, steps, place), place, int(steps[-1])
+    checks = _checks(state.made, last) if (state.levels > 0).any() else []
+    try:
+        with Progress(progress, "simulating", last - state.made, "update") as bar:
+            for due in sorted({*steps.tolist(), *checks}):
+                place = course.vetted(
+                    engine.advance(place, np.full(layout.count, due), bar.advance)
+                )
+                if due in checks:
+                    place = checked = course.stop(engine, checked, place)
+                while course.count < len(steps) and steps[course.count] == due:
+                    course.note(place)
+    except (Exception, KeyboardInterrupt) as error:
+        vars(error)["result"] = course.record(optimizer, earlier, home)
+        raise
+    failed = (place.codes > _ARRIVED) & (state.codes <= _ARRIVED)
+    for run in failed.nonzero()[0][:1].tolist():
+        warnings.warn(
+            f"{failed.sum()} of {layout.count} runs diverged, and their later rows are NaN. By "
+            f"update {place.made[run]}, the first{layout.locate(run)} "
+            f"{_CAUSES[Code(place.codes[run])]}.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return course.record(optimizer, earlier, home)

@@ -1,0 +1,222 @@
+"""`simulate`: its arguments, and the choice of a method."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend import NUMPY, Array, on_device, spec
+from .._checks import as_count, as_generator, check_size
+from .._models import network_of
+from .._network import Perceptron
+from .._online import Basis, drawing_seconds, seconds_of
+from ..optim import Optimizer
+from ..optim._schedules import as_per_run, each_run
+from ._course import follow, rule_for
+from ._pair import Model, Pair, host_numbers, lower, padded, root_of, triangular
+from ._population import mean_loss
+from ._record import Experiment, Record
+
+_METHODS = ("auto", "reduced", "explicit")
+
+
+@on_device
+def simulate(
+    student: Perceptron,
+    teacher: Model,
+    optimizer: Optimizer,
+    steps: Any,
+    *,
+    n_inputs: int | None = None,
+    noise_std: Any = 0.0,
+    batch_size: int = 1,
+    cov: Any = None,
+    rng: Any = None,
+    method: str = "auto",
+    stop_loss: Any = None,
+    progress: bool | None = None,
+) -> Record:
+    """Learn from fresh examples x ~ N(0, cov), z = teacher(x) + noise, and record on the way.
+
+    Parameters
+    ----------
+    student : Perceptron
+        The start. A batch is a set of independent runs, which CuPy arrays put on their GPU.
+    teacher : Perceptron
+        One, or one for each run. Its width and activation may differ from the student's.
+    optimizer
+        `GradientDescent`, `NaturalGradient`, `Adam` or `AdaptiveNaturalGradient`, of `optim`. Its
+        rate and damping may be arrays with one entry a run.
+    steps : int or array, (S,)
+        The numbers of updates after which to record, ascending; 0 is the start. One number means
+        a hundred even intervals up to it, with five points a decade inside the first.
+    n_inputs : int, optional
+        The networks count as padded with zero weights to so many inputs.
+    noise_std : float or array, (p,)
+        σ of the noise on the teacher's output.
+    batch_size : int
+        Examples in an update.
+    cov : float or array, (n,) or (n, n), optional
+        As for `draw`. The recorded overlaps are then Wᵀ·cov·W and so on.
+    rng : seed or numpy.random.Generator, optional
+        It fixes each run's examples, whatever the other runs, `steps`, the threads or the device.
+    method : {"auto", "reduced", "explicit"}
+        "explicit" draws every input. "reduced" has the same law at any n, and no n in its cost. It
+        serves the ordinary and the natural gradient, without `cov`. "auto" takes the quicker.
+    stop_loss : float or array, (...), optional
+        A run stops when its loss falls to this. The record's `stop_step` says when.
+    progress : bool, optional
+        As for `ngd_xp.train`.
+
+    Returns
+    -------
+    Record
+        `resume` goes on from it.
+
+    Warns
+    -----
+    RuntimeWarning
+        Once, if runs diverge or meet a singular matrix. Each stops alone, and `diverged` marks it.
+
+    Notes
+    -----
+    The loss is compared with `stop_loss` eight times for each doubling of the updates, and at the
+    end. Bisection then finds an update that takes it from above to below. A dip that comes and goes
+    between two comparisons is missed.
+
+    Any exception that stops the runs, Ctrl-C included, has the record so far as its ``result``.
+
+    Examples
+    --------
+    >>> import ngd_xp as ngd
+    >>> n = 10_000
+    >>> student, teacher = ngd.dynamics.random_pair(n, 1, rng=0, runs=4, activation="erf")
+    >>> descent = ngd.optim.GradientDescent(1 / n)
+    >>> record = simulate(student, teacher, descent, [0, 5 * n, 10 * n], n_inputs=n, rng=0)
+    >>> record.loss.mean(axis=1).round(2)
+    array([0.33, 0.03, 0.  ])
+    """
+    pair = Pair.checked(student, teacher)
+    if not isinstance(pair.student, Perceptron):
+        raise TypeError(
+            "student must be a Perceptron. For other coordinates, use train on dynamics.stream."
+        )
+    if not isinstance(method, str) or method not in _METHODS:
+        raise ValueError(f"method must be one of {_METHODS}; got {method!r}.")
+    home, layout, size = (
+        student.backend,
+        student.layout,
+        as_count("batch_size", batch_size, least=1),
+    )
+    if isinstance(n_inputs, float) and n_inputs.is_integer():  # such as 1e6
+        n_inputs = int(n_inputs)
+    n = layout.n if n_inputs is None else as_count("n_inputs", n_inputs)
+    if n < layout.n:
+        raise ValueError(
+            f"n_inputs = {n} is below the networks' own {layout.n} inputs, and padding only adds "
+            f"some. Raise it, or make a pair on {n} inputs, as with from_overlaps(..., n={n})."
+        )
+    ours, theirs = pair.student.recast(NUMPY), network_of(pair.teacher).recast(NUMPY)
+    mean_loss(ours, theirs)  # weights that start out of range are the arguments' fault
+    small, root = triangular(ours, theirs), None
+    if basis := _basis(method, optimizer, *small, n, size, cov):
+        ours, theirs = (padded(net, basis.width) for net in small)
+    else:
+        remedy = 'Use method="reduced", with a rule that it serves, or fewer inputs or runs.'
+        check_size("The weights", (*layout.batch, n, layout.m + theirs.layout.m + size), remedy)
+        ours, theirs = (padded(net, n) for net in (ours, theirs))
+        root = root_of(cov, ours.recast(home))
+    level = -1.0 if stop_loss is None else as_per_run("stop_loss", stop_loss)
+    experiment = Experiment(
+        student=ours,
+        teacher=theirs,
+        memory=None,
+        made=0,
+        codes=np.full(layout.count, spec.Code.SOUND, np.int64),
+        n=n,
+        basis=basis and tuple(basis),
+        size=size,
+        noise=host_numbers("noise_std", noise_std, home, (layout.p,), "output"),
+        root=np.zeros((0, 0)) if root is None else _canonical(home.read(root)),
+        key=tuple(as_generator(rng).integers(2**32, size=2).tolist()),
+        levels=each_run("stop_loss", level, layout),
+    )
+    return follow(experiment, optimizer, steps, None, (home, pair.dtype), progress)
+
+
+def resume(
+    record: Record, steps: Any, optimizer: Optimizer | None = None, *, progress: bool | None = None
+) -> Record:
+    """Go on with a simulation. The runs are those of one unbroken call, bit for bit.
+
+    Parameters
+    ----------
+    record : Record
+        From `simulate` or `resume`, or from the ``result`` of an error that stopped them.
+    steps : int or array, (S,)
+        The further recording points, counted from the first start. One number means a hundred
+        even intervals up to it.
+    optimizer : optional
+        In place of ``record.optimizer``, such as one with another rate.
+    progress : bool, optional
+
+    Returns
+    -------
+    Record
+        With the earlier rows and the new ones. Runs that have stopped stay so.
+
+    Examples
+    --------
+    >>> import ngd_xp as ngd
+    >>> student, teacher = ngd.dynamics.random_pair(100, 2, rng=0)
+    >>> record = simulate(student, teacher, ngd.optim.GradientDescent(0.01), [0, 50], n_inputs=100)
+    >>> resume(record, [100, 200]).steps
+    array([  0,  50, 100, 200])
+    """
+    if not (isinstance(record, Record) and isinstance(record.state, Experiment)):
+        raise TypeError(
+            f"record must come from simulate; got {record!r}. To go on with a learning curve, pass "
+            "its student and teacher to learning_curve."
+        )
+    if (optimizer := record.optimizer if optimizer is None else optimizer) is None:
+        raise ValueError(
+            "The record's optimizer could not be saved, as its class or its schedule is your own. "
+            "Pass it again, as optimizer=."
+        )
+    backend = record.student.backend
+    with backend.scope():
+        home = (backend, record.student.dtype)
+        return follow(record.state.on_host(), optimizer, steps, record, home, progress)
+
+
+def _canonical(root: Array) -> Array:
+    """A root of the covariance as the kernels take it, and the same whichever library found it."""
+    if root.ndim == 1:
+        return root[None, :]
+    return np.ascontiguousarray(lower(np.pad(root, [(0, 0), (0, len(root) - root.shape[1])])))
+
+
+def _basis(
+    method: str,
+    optimizer: Any,
+    student: Perceptron,
+    teacher: Perceptron,
+    n: int,
+    size: int,
+    cov: Any,
+) -> Basis | None:
+    """The reduced method's, or None to draw all inputs, as that method does if they are few."""
+    rule, layout, k = rule_for(optimizer, student, size), student.layout, teacher.layout.m
+    if method == "reduced" and (cov is not None or not rule.isotropic):
+        cause = "cov" if rule.isotropic else type(optimizer).__name__
+        raise ValueError(
+            'method="reduced" is exact only if all directions of the inputs are alike, but '
+            f'{cause} tells them apart. Use method="explicit".'
+        )
+    basis = Basis.of(rule, layout, k, size)
+    if method == "explicit" or cov is not None or not rule.isotropic or n <= basis.width:
+        return None
+    reduced, explicit = (
+        seconds_of(rule, layout.with_inputs(width), size) + drawing_seconds(width, k, size, turned)
+        for width, turned in ((basis.width, layout.m + basis.carried), (n, 0))
+    )
+    return basis if method == "reduced" or reduced < explicit else None
