@@ -1,7 +1,9 @@
 """Turn what the caller passed into checked arrays and numbers."""
 
+import functools
 import math
 import numbers
+import os
 from collections import deque
 from collections.abc import Callable
 from decimal import Decimal
@@ -239,4 +241,23 @@ def check_size(what: str, shape: tuple[int, ...], remedy: str) -> None:
         raise TooLargeError(
             f"{what} would have shape {shape} and take {entries * 8 / 2**30:,.1f} GiB; the limit "
             f"is {MAX_ENTRIES:,} entries ({MAX_ENTRIES * 8 / 2**30:g} GiB). {remedy}"
+        )
+
+
+@functools.cache
+def machine_memory() -> int:
+    """In bytes. Where the system does not say, it is all that a process can address."""
+    try:
+        pages, size = os.sysconf("SC_PHYS_PAGES"), os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        pages = size = 0
+    return pages * size if pages > 0 else 2**47
+
+
+def check_memory(what: str, shape: tuple[int, ...], remedy: str) -> None:
+    """Refuse a float64 array that has no fixed limit, if the machine could not hold it."""
+    if (size := 8 * math.prod(shape)) > machine_memory():
+        raise TooLargeError(
+            f"{what} would have shape {shape} and take {size / 2**30:,.1f} GiB; the limit is this "
+            f"machine's memory, {machine_memory() / 2**30:,.1f} GiB. {remedy}"
         )

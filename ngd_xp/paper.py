@@ -6,7 +6,7 @@ import numpy as np
 
 from ._activations import AnyActivation, check_activation
 from ._backend import Array, on_device, spec
-from ._checks import Pending, as_floats, check_size, shared_backend
+from ._checks import Pending, as_floats, check_memory, shared_backend
 from ._fisher import White
 from ._network import Perceptron, check_network
 from ._operators import Method, export
@@ -21,7 +21,7 @@ def _moment(which: int, w: Any, b: Any, activation: AnyActivation) -> Array:
     xp = backend.xp
     w, b = as_floats("w", w, backend, dtype), as_floats("b", b, backend, dtype)
     shape = np.broadcast_shapes(tuple(w.shape), tuple(b.shape))
-    check_size("The result", shape, "Pass fewer values of w and b at a time.")
+    check_memory("The result", shape, "Pass fewer values of w and b at a time.")
     pending = Pending(backend)
     pending.require(w >= 0, lambda: "w is the norm of a weight vector, so it cannot be negative.")
     require_range(pending, w, b)

@@ -43,6 +43,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "arrays" in item.fixturenames]
 
 
+@pytest.fixture
+def small_machine(monkeypatch):
+    """2 GiB of memory, so that a refusal does not depend on where the tests run."""
+    monkeypatch.setattr("ngd_xp._checks.machine_memory", lambda: 2**31)
+
+
 def _refuse_transfer(self):
     raise AssertionError("a value left the device outside Backend.read")
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 
 from .._activations import AnyActivation
 from .._backend import Array, Backend, on_device, sharded, spec
-from .._checks import as_floats, as_number, check_size, shared_backend
+from .._checks import as_floats, as_number, check_memory, check_size, shared_backend
 from .._network import Layout, Perceptron
 from .._operators import export
 from ._jacobian import check_jacobian
@@ -289,7 +289,7 @@ def _committee(activation: AnyActivation, alpha: Array) -> Perceptron:
 def _turns(alpha: Array) -> Array:
     backend, (*batch, m) = shared_backend(alpha=alpha)[0], alpha.shape
     xp = backend.xp
-    check_size("The Jacobian", (*batch, 2 * m, m), "Use fewer angles or a smaller batch.")
+    check_memory("The Jacobian", (*batch, 2 * m, m), "Use fewer angles or a smaller batch.")
     own = backend.cast(backend.eye(m), alpha.dtype)[:, None, :]
     across = xp.stack([-xp.sin(alpha), xp.cos(alpha)], axis=-1)
     return xp.reshape(across[..., None] * own, (*batch, 2 * m, m))

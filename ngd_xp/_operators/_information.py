@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import Any, Protocol
 
 from .._backend import Array, on_device, shards
-from .._checks import Pending, as_count, as_generator, as_positive, check_size
+from .._checks import Pending, as_count, as_generator, as_positive, check_memory
 from .._status import Status
 from ._method import Method
 from ._operator import Operator, export
@@ -56,15 +56,15 @@ class _Semidefinite(Operator):
     def sample(self, k: int, rng: Any = None) -> Array:
         """`k` draws from the zero-mean Gaussian with this covariance, (..., k, d).
 
-        `rng` is a seed or a `numpy.random.Generator`. Each draw costs about one product. The
-        draws of one call may hold 2²⁸ numbers; for more, pass one generator to several calls.
+        `rng` is a seed or a `numpy.random.Generator`. Each draw costs about one product. For
+        more draws than memory holds, pass one generator to several calls.
         """
         system, chunks = self._system, self._system.chunks
         shape = (self.layout.count, as_count("k", k), system.normals)
         if k > 1:  # one draw is no larger than the network
             held = (*self.layout.batch, int(k), max(chunks or [system.normals]))
             remedy = "Draw fewer at a time, and pass each call the same numpy.random.Generator."
-            check_size("A chunk of the draws" if chunks else "The draws", held, remedy)
+            check_memory("A chunk of the draws" if chunks else "The draws", held, remedy)
         if chunks:
             white = shards().normal(as_generator(rng), shape, chunks, self.dtype)
         else:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._backend import Array, on_device
-from .._checks import check_size
+from .._checks import check_memory
 from .._models import Angles, Reparametrized, network_of
 from .._network import Layout, Parts
 from ._pair import Model, Pair, same_activation
@@ -194,7 +194,7 @@ def parameter_error(student: Model, teacher: Model) -> Array:
             f"teacher must have the student's {layout.m} units; got {teacher.layout.m}. Use "
             "population_loss to compare different widths."
         )
-    check_size("The pairs of units", (*layout.batch, layout.m, layout.m), "Use a smaller batch.")
+    check_memory("The pairs of units", (*layout.batch, layout.m, layout.m), "Use a smaller batch.")
     if not same_activation(student, teacher):
         raise ValueError(
             "teacher must have the student's activation. Use population_loss to compare networks "

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._backend import Array, on_device
-from .._checks import Pending, as_count, as_generator, as_positive, check_size
+from .._checks import Pending, as_count, as_generator, as_positive, check_memory
 from .._models import network_of
 from .._network import Data
 from ._pair import Model, check_model, root_of
@@ -26,7 +26,7 @@ class _Source:
 
     def require_room(self, rows: int, remedy: str) -> None:
         layout = self._net.layout
-        check_size(
+        check_memory(
             "The examples", (*layout.batch, rows, max(layout.n + layout.p, layout.m)), remedy
         )
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import NUMPY, Array
-from .._checks import as_count, as_floats, as_number, check_size
+from .._checks import as_count, as_floats, as_number, check_memory
 from .._errors import ConvergenceError, SingularFisherError
 
 _LEAST_TOL = 1e-13  # SciPy's solvers go no lower than 100 roundings
@@ -158,7 +158,7 @@ def integrate(
     `natural` says whether damping could cure a stall.
     """
     times = check_course("times", times, tol, max_steps)
-    check_size("The path", (times.size, start.size), "Ask for fewer times.")
+    check_memory("The path", (times.size, start.size), "Ask for fewer times.")
     level = -np.inf if stop_loss is None else as_number("stop_loss", stop_loss)
     first = loss(start)
     if first <= level or times[-1] == 0:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._backend import Array, Backend
-from .._checks import Pending, check_size
+from .._checks import Pending, check_memory
 from .._linalg import Span, span_of
 from .._network import Parts, Perceptron
 from .._tables import Units, couplings, products, require_range
@@ -54,7 +54,7 @@ class Residual:
         backend, xp, ours = student.backend, student.backend.xp, student.parts
         count, m, pending = student.layout.count, student.layout.m, pending or Pending(backend)
         width = m + teacher.layout.m
-        check_size("The pairs of units", (count, width, width), "Use fewer units or networks.")
+        check_memory("The pairs of units", (count, width, width), "Use fewer units or networks.")
         theirs = Parts(*(xp.broadcast_to(x, (count, *x.shape[1:])) for x in teacher.parts))
         pairs = ((ours.W, theirs.W), (ours.a, -theirs.a), (ours.b, theirs.b))
         W, a, b = (xp.concat(pair, axis=1) for pair in pairs)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import NUMPY, Array, backend_of, sharded
-from .._checks import as_count, as_floats, check_size
+from .._checks import as_count, as_floats, check_memory
 from .._errors import TooLargeError
 
 Shape = tuple[int, ...]
@@ -38,7 +38,7 @@ def as_order(name: str, value: Any, least: int = 0) -> int:
 
 
 def make_room(what: str, *shape: int) -> None:
-    check_size(what, shape, "Use fewer examples, or a smaller batch or model.")
+    check_memory(what, shape, "Use fewer examples, or a smaller batch or model.")
 
 
 def as_examples(value: Any, event: Shape, batch: Shape) -> tuple[Array, Shape]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, slabs
-from .._checks import as_count, as_generator, check_size
+from .._checks import as_count, as_generator, check_memory
 from ._arrays import as_array, export, make_room, quiet
 from ._family import Family
 from ._model import Model, place_of
@@ -84,7 +84,7 @@ def sample_errors(
     true, generator = place_of(model, truth, "truth"), as_generator(rng)
     n, trials = as_count("n_samples", n_samples, least=1), as_count("trials", trials)
     family, truth = true.family, true.one("truth")
-    check_size("The errors", (2, trials), "Make fewer trials.")
+    check_memory("The errors", (2, trials), "Make fewer trials.")
     make_room("A data set", n, *model.event_shape)
     if not callable(estimator):
         raise TypeError(f"estimator must be a function of the data, got {estimator!r}.")

@@ -87,6 +87,7 @@ def test_angles_are_wrapped_and_permuted(arrays):
     assert parameter_error(*(Angles([x], activation=even) for x in (np.pi, 0))) == 0
 
 
+@pytest.mark.usefixtures("small_machine")
 def test_too_many_pairs_of_units_are_refused_at_once():
     wide = ngd.Perceptron(np.ones((1, 30_000)))
     with pytest.raises(MemoryError, match="the limit is"):

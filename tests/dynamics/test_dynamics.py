@@ -268,6 +268,7 @@ BATCH = ngd.Perceptron(np.ones((3, 2, 2)))
         (lambda: parameter_error(NET, ngd.Perceptron(NET.W, [1, 2])), ValueError, "No symmetry"),
     ],
 )
+@pytest.mark.usefixtures("small_machine")
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call()

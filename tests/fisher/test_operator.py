@@ -275,9 +275,10 @@ OUTPUTS = ngd.Perceptron(**draw(200, 200, "Wa", p=200), frozen=("a",))
         (lambda: G.sample(10**9), r"\(1000000000, 10\).*fewer at a time"),
         (lambda: ngd.fisher(NET, cov=2.0).inverse().sample(10**30), "fewer at a time"),
         (lambda: ngd.paper.d1(np.ones((10**5, 1)), np.ones(10**5)), "fewer values"),
-        (lambda: check_solvable(ngd.Perceptron.random(2, 10_000).layout), "preconditioner"),
+        (lambda: check_solvable(ngd.Perceptron.random(2, 5_600).layout), "preconditioner"),
     ],
 )
+@pytest.mark.usefixtures("small_machine")
 def test_too_large_a_call_is_refused_before_it_allocates(call, message):
     tracemalloc.start()
     try:
@@ -286,3 +287,12 @@ def test_too_large_a_call_is_refused_before_it_allocates(call, message):
         assert tracemalloc.get_traced_memory()[1] < 1e8
     finally:
         tracemalloc.stop()
+
+
+def test_only_memory_limits_samples(monkeypatch):
+    monkeypatch.setattr("ngd_xp._checks.MAX_ENTRIES", 1000)
+    assert G.sample(500, rng=0).shape == (500, 10)
+    assert ngd.dynamics.draw(NET, 2000, rng=0)[1].shape == (2000,)
+    assert len(ngd.singular.Cone().sample([1.0, 0.0], 2000, rng=0)) == 2000
+    with pytest.raises(TooLargeError, match="this machine's memory"):
+        G.sample(10**15)

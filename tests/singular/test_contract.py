@@ -194,6 +194,7 @@ TOO_LARGE = [
 
 
 @pytest.mark.parametrize("call", TOO_LARGE)
+@pytest.mark.usefixtures("small_machine")
 def test_a_size_past_the_limit_is_refused_at_once(call):
     with pytest.raises(ValueError, match=r"the limit is|must be at most") as caught:
         call()

@@ -147,6 +147,7 @@ def test_runs_that_try_steps_outside_the_domain_leave_the_others_alone():
     assert_allclose(result.parameters.T, [data.mean(axis=1), data.std(axis=1)], rtol=1e-5)
 
 
+@pytest.mark.usefixtures("small_machine")
 def test_a_fault_at_the_start_or_in_size_is_no_divergence():
     with pytest.raises(ValueError, match=r"^scale must be positive"):
         sg.learn(Normal(), [0, -1], [1.0])

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._activations import degree_of
-from ..._backend import Array
-from ..._checks import Pending, check_size, fits
+from ..._backend import Array, spec
+from ..._checks import Pending, check_memory, fits
 from ..._linalg import Basis, span_of, square_root
 from ..._network import Layout, Perceptron
 from ..._operators import Index, Information, Method, Solver, Split
@@ -85,8 +85,9 @@ class White(Split, Information):
 
 
 def _check_tables(layout: Layout) -> None:
-    shape, remedy = (*layout.batch, layout.m, layout.m), "Use fewer units or a smaller batch."
-    check_size(f"Each table of integrals for m = {layout.m} units", shape, remedy)
+    shape = (*layout.batch, spec.TABLES, layout.m, layout.m)
+    remedy = "Use fewer units or a smaller batch."
+    check_memory(f"The tables of integrals for m = {layout.m} units", shape, remedy)
 
 
 def check_solvable(layout: Layout) -> None:
