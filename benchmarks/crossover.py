@@ -34,14 +34,14 @@ def kernel_or_lapack():
         print(f"{size:5}", *(f"{time * 1e6:11.1f}" for time in times))
 
 
-def direct_or_iterative(xp, synchronize, shapes=SHAPES):
+def direct_or_iterative():
     print("networks      n    m  vectors   schur ms      cg ms   auto takes")
-    for networks, n, m, k in shapes:
-        net, g = problem(xp, n, m, batch=(networks,))
-        G, v = ngd.fisher(net), xp.stack([xp.roll(g, shift) for shift in range(k)], axis=-1)
+    for networks, n, m, k in SHAPES:
+        net, g = problem(np, n, m, batch=(networks,))
+        G, v = ngd.fisher(net), np.stack([np.roll(g, shift) for shift in range(k)], axis=-1)
 
         def milliseconds(method, G=G, v=v):
-            return 1e3 * median_seconds(lambda: (G.solve(v, DAMPING, method), synchronize()), 3)
+            return 1e3 * median_seconds(lambda: G.solve(v, DAMPING, method), 3)
 
         core = net.layout.with_inputs(min(n, m))
         chosen = "cg" if Method().steps(net.backend, core, n, k) else "schur"
@@ -67,5 +67,5 @@ def step_counts():
 if __name__ == "__main__":
     print(machine())
     kernel_or_lapack()
-    direct_or_iterative(np, lambda: None)
+    direct_or_iterative()
     step_counts()

@@ -1,6 +1,8 @@
 """What the suites share: back ends, seeded problems, skips and the timing protocol."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +27,19 @@ def namespace(backend):
     if not cupy.is_available():
         raise NotImplementedError("there is no CUDA device")
     return cupy
+
+
+def needs_card(xp, large):
+    """Skips a size that would take a CPU too long."""
+    if large and xp is np:
+        raise NotImplementedError("this size is for a card")
+
+
+def offered(module, name):
+    """A public name. Skips the benchmark if this commit lacks it."""
+    if not hasattr(module, name):
+        raise NotImplementedError(f"this commit has no {module.__name__}.{name}")
+    return getattr(module, name)
 
 
 def require(method, m):
@@ -56,31 +71,53 @@ def problem(xp, n, m, *, batch=(), norm=1.0, activation="tanh", dtype="float64")
     return net, xp.asarray(rng.standard_normal((*batch, (n + 2) * m)), dtype)
 
 
-def solve(net, g, method="auto"):
+def solve(net, g, method="auto", **law):
     """One damped solve from new weights, tables and input checks included."""
-    return ngd.fisher(net).solve(g, damping=DAMPING, method=method)
+    return ngd.fisher(net, **law).solve(g, damping=DAMPING, method=method)
+
+
+def residual(net, g, step, **law):
+    """‖(G + λI)δ − g‖/‖g‖, over the whole batch."""
+    error = ngd.fisher(net, **law) @ step + DAMPING * step - g
+    return float(((error**2).sum() / (g**2).sum()) ** 0.5)
+
+
+class Noted(NamedTuple):
+    """A call to time, and ``note(result, seconds)``: what the GPU report says beside the time."""
+
+    call: Callable
+    note: Callable
+
+    def __call__(self):
+        return self.call()
+
+
+def solving(net, g, method="auto", **law):
+    """A solve that notes its residual, and fails the report if it is large."""
+
+    def note(step, seconds):
+        error = residual(net, g, step, **law)
+        if not error < np.finfo(g.dtype).eps ** (1 / 3):
+            raise FloatingPointError(f"The residual is {error:.0e}.")
+        return f"residual {error:.0e}"
+
+    return Noted(lambda: solve(net, g, method, **law), note)
 
 
 @functools.lru_cache(maxsize=1)
 def _warmed(prepare, backend, *params):
     xp = namespace(backend)
-    call = prepare(xp, *params)
-
-    def finished():
-        result = call()
-        if xp is not np:
-            xp.cuda.Device().synchronize()
-        return result
-
-    finished()
-    return finished
+    work, wait = prepare(xp, *params), (lambda: None) if xp is np else xp.cuda.Device().synchronize
+    work()
+    wait()
+    return work, wait
 
 
 class Timed:
     """A suite whose first parameter is the back end.
 
-    Its static method ``prepare(xp, *other_parameters)`` returns the call to time. `self.call` is
-    that call, already compiled, followed by a wait for the device.
+    Its static method ``prepare(xp, *other_parameters)`` returns the call to time, which may be
+    `Noted`. `self.work` is that call, already compiled.
     """
 
     repeat = (3, 50, 0.5)  # least and most samples in a round, and seconds
@@ -88,4 +125,10 @@ class Timed:
 
     def setup(self, *params):
         # asv repeats setup before every sample, so the work is cached.
-        self.call = _warmed(self.prepare, *params)
+        self.work, self.wait = _warmed(self.prepare, *params)
+
+    def call(self):
+        """The work, and a wait for the device."""
+        result = self.work()
+        self.wait()
+        return result

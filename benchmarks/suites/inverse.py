@@ -1,6 +1,8 @@
 """One damped solve from new weights, by the shape of the network."""
 
-from .harness import BACKENDS, DIRECT_LIMIT, METHODS, Timed, problem, require, solve
+import numpy as np
+
+from .harness import BACKENDS, DIRECT_LIMIT, METHODS, Timed, needs_card, problem, require, solving
 
 
 class OverN(Timed):
@@ -11,8 +13,7 @@ class OverN(Timed):
 
     @staticmethod
     def prepare(xp, dtype, n):
-        net, g = problem(xp, n, 8, dtype=dtype)
-        return lambda: solve(net, g)
+        return solving(*problem(xp, n, 8, dtype=dtype))
 
     def time_solve(self, *params):
         self.call()
@@ -29,8 +30,7 @@ class OverM(Timed):
         if method == "schur" and m > DIRECT_LIMIT:
             raise NotImplementedError("past the size limit of the direct method")
         require(method, m)
-        net, g = problem(xp, 1_000, m)
-        return lambda: solve(net, g, method)
+        return solving(*problem(xp, 1_000, m), method)
 
     def time_solve(self, *params):
         self.call()
@@ -44,8 +44,38 @@ class MoreUnitsThanInputs(Timed):
 
     @staticmethod
     def prepare(xp, m):
-        net, g = problem(xp, 16, m)
-        return lambda: solve(net, g)
+        return solving(*problem(xp, 16, m))
+
+    def time_solve(self, *params):
+        self.call()
+
+
+class SmallNetworks(Timed):
+    """A batch. Each network has 32 inputs and 4 units."""
+
+    params = (BACKENDS, [64, 4_096])
+    param_names = ("backend", "networks")
+
+    @staticmethod
+    def prepare(xp, networks):
+        return solving(*problem(xp, 32, 4, batch=(networks,)))
+
+    def time_solve(self, *params):
+        self.call()
+
+
+class WithMeanAndCov(Timed):
+    """Eight units, on inputs with a mean and a dense covariance."""
+
+    params = (BACKENDS, [300, 4_000])
+    param_names = ("backend", "n")
+
+    @staticmethod
+    def prepare(xp, n):
+        needs_card(xp, n > 300)
+        index = xp.arange(n)
+        mean, cov = xp.cos(index) / np.sqrt(n), 0.5 ** abs(index - index[:, None])
+        return solving(*problem(xp, n, 8), mean=mean, cov=cov)
 
     def time_solve(self, *params):
         self.call()

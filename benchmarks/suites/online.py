@@ -10,16 +10,11 @@ import numpy as np
 
 import ngd_xp as ngd
 
-from .harness import Timed, problem
+from .harness import BACKENDS, Noted, Timed, needs_card, offered, problem
 
 TEACHER = np.array([-1.1043, 0.4302, 1.1978, 1.5317, -2.2946, -0.7866, 0.4428])
 SCHEDULES = {"natural": (0.05, 1.0), "ordinary": (1.25, 8.75)}
 NOISE = 0.2
-
-
-def _require():
-    if not hasattr(ngd, "dynamics"):
-        raise NotImplementedError("this commit has no online learning")
 
 
 def _least_seconds(*calls, turns=3):
@@ -76,7 +71,7 @@ class SinglePerceptron:
     timeout = Timed.timeout
 
     def setup(self, method, steps):
-        _require()
+        offered(ngd, "dynamics")
         section_6_1(method, 2, 10)
 
     def track_cost(self, method, steps):
@@ -108,7 +103,7 @@ class Steps:
     timeout = Timed.timeout
 
     def setup(self, n):
-        _require()
+        offered(ngd, "dynamics")
         self.calls = _passes(n)
 
     def time_ordinary(self, n):
@@ -124,6 +119,61 @@ class Steps:
     track_cost.unit = "ordinary steps a natural step"
 
 
+def _rule(method, rate):
+    if method == "natural":
+        return ngd.optim.NaturalGradient(rate, damping=1e-2)
+    return ngd.optim.GradientDescent(rate)
+
+
+def _learning(learn, steps):
+    return Noted(learn, lambda result, seconds: f"{steps / seconds:.2e} steps a second")
+
+
+class Minibatches(Timed):
+    """100 updates of 32 rows, for each of some networks of 8 units on 64 inputs."""
+
+    params = (BACKENDS, list(SCHEDULES), [1, 1_024])
+    param_names = ("backend", "method", "networks")
+
+    @staticmethod
+    def prepare(xp, method, networks):
+        needs_card(xp, networks > 1)
+        offered(ngd, "dynamics")
+        net, _ = problem(xp, 64, 8, batch=(networks,))
+        x = xp.asarray(np.random.default_rng(1).standard_normal((3_200, 64)))
+        fit = functools.partial(ngd.train, net, x, xp.tanh(x[:, 0]), optimizer=_rule(method, 1e-3))
+        return _learning(
+            lambda: fit(batch_size=32, epochs=1, rng=0, progress=False), 100 * networks
+        )
+
+    def time_train(self, *params):
+        self.call()
+
+
+class Simulation(Timed):
+    """Committees of 4 erf units on 10⁶ inputs learn from one like them, by `dynamics.simulate`."""
+
+    params = (BACKENDS, list(SCHEDULES), [4, 1_024, 65_536])
+    param_names = ("backend", "method", "runs")
+
+    @staticmethod
+    def prepare(xp, method, runs):
+        needs_card(xp, runs > 4)
+        simulate = offered(offered(ngd, "dynamics"), "simulate")
+        n, steps = 10**6, 1_000 if method == "natural" else 10_000
+        pair = ngd.dynamics.random_pair(n, 4, rng=0, runs=runs, activation="erf", like=xp.ones(1))
+        options = {"n_inputs": n, "noise_std": NOISE, "rng": 0, "progress": False}
+
+        def learn():
+            if simulate(*pair, _rule(method, 0.1 / n), [steps], **options).diverged.any():
+                raise RuntimeError("A run stopped early, so it made fewer steps than are counted.")
+
+        return _learning(learn, runs * steps)
+
+    def time_simulate(self, *params):
+        self.call()
+
+
 class Reproduce:
     """The command, in a process of its own."""
 
@@ -134,7 +184,7 @@ class Reproduce:
     timeout = 1_200
 
     def setup(self, arguments):
-        _require()
+        offered(ngd, "dynamics")
 
     def time_reproduce(self, arguments):
         with tempfile.TemporaryDirectory() as out:

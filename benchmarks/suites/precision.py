@@ -6,7 +6,18 @@ import numpy as np
 
 import ngd_xp as ngd
 
-from .harness import BACKENDS, DAMPING, METHODS, Timed, namespace, problem, require, solve, weights
+from .harness import (
+    BACKENDS,
+    DAMPING,
+    METHODS,
+    Timed,
+    namespace,
+    problem,
+    require,
+    residual,
+    solve,
+    weights,
+)
 
 # asv compares by ratio, and would take a change in rounding for a regression.
 FLOOR = 1e-12
@@ -61,8 +72,7 @@ class Step(_Error):
     def track_residual(self, backend, method):
         """‖(G + λI)δ − g‖/‖g‖, for 16 tanh units on 1,000 inputs."""
         net, g = problem(self.xp, 1_000, 16)
-        step, norm = solve(net, g, method), self.xp.linalg.norm
-        return _reported(norm(ngd.fisher(net) @ step + DAMPING * step - g) / norm(g))
+        return _reported(residual(net, g, solve(net, g, method)))
 
     def track_closed_form(self, backend, method):
         """The step beside a dense solve of the closed form, for 16 erf units on 24 inputs."""

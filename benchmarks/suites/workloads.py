@@ -1,0 +1,81 @@
+"""The array code around the solver: dynamics, preprocessing and files."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import ngd_xp as ngd
+
+from .harness import BACKENDS, Timed, needs_card, offered, weights
+
+
+def _network(xp, n, m, seed):
+    rng = np.random.default_rng(seed)
+    return ngd.Perceptron(*map(xp.asarray, (weights(rng, n, m), *rng.uniform(0.5, 1.0, (2, m)))))
+
+
+class Dynamics(Timed):
+    """A student and a teacher of four tanh units each."""
+
+    params = (
+        BACKENDS,
+        ["population_loss", "mean_field", "flow", "hessian", "draw"],
+        [100, 100_000],
+    )
+    param_names = ("backend", "call", "n")
+
+    @staticmethod
+    def prepare(xp, call, n):
+        needs_card(xp, n > 100)
+        function = offered(offered(ngd, "dynamics"), call)
+        student, teacher = (_network(xp, n, 4, seed) for seed in (0, 1))
+        return {
+            "population_loss": lambda: function(student, teacher),
+            "mean_field": lambda: function(student, teacher, natural=True, damping=1e-4),
+            "flow": lambda: function(student, teacher, [0.0, 1.0]),
+            "hessian": lambda: function(student, teacher).eigvalsh(),
+            "draw": lambda: function(teacher, 1_000, rng=0),
+        }[call]
+
+    def time_call(self, *params):
+        self.call()
+
+
+class Preprocessing(Timed):
+    """Fitting a transform to a table of 32 skewed columns, and applying it."""
+
+    params = (BACKENDS, ["Whitener", "Gaussianizer"], [2_000, 1_000_000])
+    param_names = ("backend", "call", "rows")
+
+    @staticmethod
+    def prepare(xp, call, rows):
+        needs_card(xp, rows > 2_000)
+        kind = offered(offered(ngd, "preprocessing"), call)
+        x = xp.asarray(np.random.default_rng(0).exponential(size=(rows, 32)))
+        return lambda: kind(x)(x)
+
+    def time_fit_and_apply(self, *params):
+        self.call()
+
+
+class Files(Timed):
+    """Saving a network of eight units, and loading it back to its device."""
+
+    params = (BACKENDS, [10_000, 1_000_000])
+    param_names = ("backend", "n")
+
+    @staticmethod
+    def prepare(xp, n):
+        needs_card(xp, n > 10_000)
+        save, net = offered(ngd, "save"), _network(xp, n, 8, 0)
+
+        def round_trip():
+            with tempfile.TemporaryDirectory() as folder:
+                save(path := Path(folder, "net.npz"), net)
+                return ngd.load(path, like=net.W)
+
+        return round_trip
+
+    def time_save_and_load(self, *params):
+        self.call()
