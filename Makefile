@@ -1,6 +1,5 @@
 PYTHON ?= python3
 VENV ?= .venv
-CUDA ?= cu13
 BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
 
@@ -11,21 +10,26 @@ unexport PYTHONDONTWRITEBYTECODE
 TESTS ?=
 NEWEST_PYTHON ?= $(shell .ci/find-python 12)
 OLDEST_PYTHON ?= $(shell .ci/find-python 11 11)
-BENCH ?= .
+BENCH ?= ^(?!online.Reproduce)
 HEAD ?= HEAD
 BASE ?= $(HEAD)~1
 FACTOR ?= 1.5
 ROUNDS ?= 4
-COMMITS ?= 5
+RELEASES ?= 1
+COMMITS ?= 0
+REPORT ?=
 PLOT ?= build/scaling.svg
 ASV_OPTIONS = --show-stderr --bench '$(BENCH)'
+
+# A release's commit, or else the name as it is.
+commit = $(or $(shell awk '$$1 == "$(1)" {print $$2}' releases.txt),$(1))
 
 # Two processes with a BLAS thread each, as spinning threads would slow both.
 PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo develop test test-slow test-simulator test-gpu lint docs figures
 .PHONY: test-newest test-oldest test-scipy newest oldest
-.PHONY: asv-machine bench bench-compare dashboard bench-targets bench-side-by-side bench-gpu
+.PHONY: asv-machine bench bench-compare dashboard bench-targets bench-side-by-side gpu-report
 .PHONY: bench-estimators
 
 demo: $(VENV)/.base
@@ -67,13 +71,14 @@ test-simulator: $(VENV)/.test
 	NUMBA_ENABLE_CUDASIM=1 $(BIN)/python -m pytest -q tests --cuda=simulated
 
 # A GPU gets an environment of its own, as the CUDA 12 and 13 packages exclude each other.
-test-gpu:
-	$(MAKE) VENV=.venv-$(CUDA) .venv-$(CUDA)/.test .venv-$(CUDA)/.$(CUDA)
-	.venv-$(CUDA)/bin/python -m pytest -q tests --cuda=cupy
+ON_CARD = extra=$$($(PYTHON) -m benchmarks.card) && venv=.venv-$$extra \
+	&& $(MAKE) VENV=$$venv $$venv/.test $$venv/.$$extra && $$venv/bin/python
 
-bench-gpu:
-	$(MAKE) VENV=.venv-$(CUDA) .venv-$(CUDA)/.$(CUDA)
-	.venv-$(CUDA)/bin/python -m benchmarks.gpu
+test-gpu:
+	@$(ON_CARD) -m pytest -q tests --cuda=cupy $(TESTS)
+
+gpu-report:
+	@$(ON_CARD) -m benchmarks.gpu $(REPORT)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -98,14 +103,21 @@ bench: asv-machine
 
 bench-compare: asv-machine
 	$(BIN)/asv continuous --interleave-rounds --attribute rounds=$(ROUNDS) --factor $(FACTOR) \
-		$(ASV_OPTIONS) '$(BASE)' '$(HEAD)'
+		$(ASV_OPTIONS) '$(call commit,$(BASE))' '$(call commit,$(HEAD))'
 
 # A commit that fails leaves a gap in the pages, and still fails the target.
-dashboard: asv-machine
-	git rev-list --no-walk --tags='v[0-9]*' HEAD \
+dashboard: .asv/package.json asv-machine
+	git rev-list --no-walk HEAD $$(awk '/^[0-9]/ {print $$2}' releases.txt | tail -n $(RELEASES)) \
 		$$(git rev-list --first-parent --max-count=$(COMMITS) HEAD -- ngd_xp kernels) \
-		| $(BIN)/asv run --skip-existing-successful $(ASV_OPTIONS) HASHFILE:-; \
-	status=$$?; $(BIN)/asv publish && exit $$status
+		| $(BIN)/asv run --interleave-rounds --skip-existing-successful $(ASV_OPTIONS) HASHFILE:-; \
+	status=$$?; $(BIN)/python -m benchmarks.dashboard && exit $$status
+
+# The scripts of the dashboard's pages. The copy is the stamp, so a failure must delete it.
+.DELETE_ON_ERROR:
+.asv/package.json: benchmarks/dashboard/package.json
+	@command -v npm > /dev/null || { echo "The dashboard needs npm. Install Node.js." >&2; exit 1; }
+	mkdir -p .asv && cp $< $@
+	npm install --prefix .asv --ignore-scripts --no-package-lock --no-audit --no-fund --loglevel=error
 
 bench-targets: $(VENV)/.base
 	$(BIN)/python -m benchmarks.targets

@@ -1,6 +1,7 @@
 """Every benchmark runs once at its smallest size. Nothing here depends on a timing."""
 
 import itertools
+import json
 import math
 import re
 from pathlib import Path
@@ -11,13 +12,14 @@ import pytest
 from asv_runner.discovery import disc_benchmarks, get_benchmark_from_name, update_sys_path
 
 import ngd_xp as ngd
+from benchmarks.dashboard import pages
 from benchmarks.side_by_side import comparison, problem, scaling
 from benchmarks.side_by_side.__main__ import main
-from benchmarks.suites import accuracy, harness, online
+from benchmarks.suites import harness, online, precision
 
 SUITES = str(Path(harness.__file__).parent)
 ONCE = {"number": 1, "repeat": 1, "warmup_time": 0, "min_run_count": 1}
-CHOICES = {"backend", "method", "activation", "dtype"}  # any other parameter is a size
+CHOICES = {"backend", "method", "activation", "dtype", "call"}  # any other parameter is a size
 
 
 def smallest_cases():
@@ -57,11 +59,11 @@ def test_a_failure_is_not_taken_for_a_missing_feature(monkeypatch):
 
 @pytest.mark.parametrize("track", ["track_residual", "track_closed_form"])
 def test_accuracy_tracks_see_a_wrong_step(monkeypatch, track):
-    suite = accuracy.Step()
+    suite = precision.Step()
     suite.setup("numpy", "auto")
-    monkeypatch.setattr(accuracy, "solve", lambda *args: 1.001 * harness.solve(*args))
+    monkeypatch.setattr(precision, "solve", lambda *args: 1.001 * harness.solve(*args))
     assert getattr(suite, track)("numpy", "auto") == pytest.approx(1e-3, rel=1e-4)
-    monkeypatch.setattr(accuracy, "solve", lambda net, g, method: g * np.nan)
+    monkeypatch.setattr(precision, "solve", lambda net, g, method: g * np.nan)
     with pytest.raises((FloatingPointError, ValueError)):
         getattr(suite, track)("numpy", "auto")
 
@@ -119,3 +121,42 @@ def test_curvlinops_is_given_the_same_system():
 @pytest.mark.parametrize("method", online.SCHEDULES)
 def test_the_plain_loop_makes_the_same_run(method):
     assert online.section_6_1(method, 1, 300)[0] == pytest.approx(online.plain_loop(method, 300))
+
+
+def test_the_inverse_leads():
+    update_sys_path(SUITES)
+    assert min(benchmark.name for benchmark in disc_benchmarks(SUITES)).startswith("inverse.")
+
+
+def test_each_release_has_its_commit():
+    releases = pages.releases()
+    assert releases["0.1.0"].startswith("2d5c30f")
+    assert all(re.fullmatch("[0-9a-f]{40}", commit) for commit in releases.values())
+
+
+def test_the_site_takes_nothing_from_outside(tmp_path):
+    packages, page = tmp_path / "packages", tmp_path / "index.html"
+    for source in *pages.SOURCES.values(), "flot/LICENSE.txt":
+        (packages / source).parent.mkdir(parents=True, exist_ok=True)
+        (packages / source).write_text(source)
+    tags = [f'<script src="https://a.invalid/1/{name}" integrity="x">' for name in pages.SOURCES]
+    page.write_text("".join(tags) + "</head>")
+    pages.bundle(tmp_path, packages)
+    *copies, names = re.findall('src="(.*?)">', page.read_text())
+    assert [(tmp_path / copy).read_text() for copy in copies] == list(pages.SOURCES.values())
+    assert (tmp_path / names).exists()
+    assert (tmp_path / "vendor/flot/LICENSE.txt").exists()
+    declared = json.loads((pages.HERE / "package.json").read_text())["dependencies"]
+    assert {folder.name for folder in packages.iterdir()} == set(declared)
+
+    page.write_text('<link rel="stylesheet" href="https://a.invalid/new.css">')
+    with pytest.raises(LookupError, match=r"loads new\.css from the internet"):
+        pages.bundle(tmp_path, packages)
+
+
+def test_the_last_value_is_never_smoothed_away():
+    def one_level(values, weights):
+        return [(0, len(values), np.median(values), min(values), 0.0)]
+
+    steps = pages.last_apart(one_level)([1.0, 0.5, 2.0, None], [1.0] * 4)
+    assert steps == [(0, 2, 0.75, 0.5, 0.0), (2, 3, 2.0, 2.0, 0.0)]
