@@ -44,7 +44,7 @@ class StandIn(CudaBackend):
 
     def view(self, x):
         assert memory(x).flags.c_contiguous
-        assert memory(x).dtype == np.float64
+        assert memory(x).dtype in (np.float64, np.int64)
         return memory(x)
 
     def empty(self, shape, dtype=None):

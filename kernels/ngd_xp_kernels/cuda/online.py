@@ -10,16 +10,17 @@ from numba import cuda, float64
 
 from ..online import loop
 from ..online.jobs import Job, Lesson
+from ..online.vectors import inlined
 from .solver import Array, Launcher
 
 _THREADS = 64
-_LOCAL_POOL = 2**11  # a larger one lies in global memory
+_LOCAL_POOL = 192  # a larger one would spill from the registers, so it lies in global memory
 _GLOBAL_POOLS = 2**27  # entries, over all threads
 
 
 @functools.lru_cache(maxsize=32)
 def compiled(feed: str, rule: str, lesson: Lesson, form: Any) -> Any:
-    learn = cuda.jit(device=True, forceinline=True)(loop.bind(feed, rule, ""))
+    learn = inlined(loop.bind(feed, rule, ""))
     size = min(loop.pool_size(feed, rule, lesson, form), _LOCAL_POOL)
 
     @cuda.jit

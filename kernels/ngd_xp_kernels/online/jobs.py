@@ -66,7 +66,7 @@ class World(NamedTuple):
 
     teachers: Floats  # (1 or B, all four parts)
     noise: Floats  # (p,): σ
-    root: Floats  # of the inputs' covariance: (n, n), its diagonal (1, n), or (0, 0) for I
+    root: Floats  # of the covariance: lower triangular, its diagonal (1, n), or (0, 0) for I
     runs: Integers  # (B,): the number that keys each one's examples
     key_low: int
     key_high: int

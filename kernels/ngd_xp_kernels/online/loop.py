@@ -11,7 +11,7 @@ import numpy as np
 from ..spec import Code
 from .examples import Turn, gradient, workspace
 from .jobs import Job, Lesson
-from .vectors import assign
+from .vectors import assign, cut
 
 FOLDERS = ("online", "online/feeds", "online/rules")
 
@@ -50,7 +50,9 @@ def bind(feed_name: str, rule_name: str, stamp: str) -> Callable[..., None]:
         for run in range(start, stop, stride):
             memory, numbers, first = job.memory[run], job.numbers[run], job.made[run]
             update, until, code, losses = first, job.until[run], job.codes[run], job.losses[run]
-            assign(work.theta, job.theta[run])
+            # With shapes from the lesson, a compiler that knows it knows every loop's length.
+            kept = cut(job.theta[run], work.theta.shape)[0]
+            assign(work.theta, kept)
             while update < until and code == Code.SOUND.value:
                 if update == until - 1:
                     assign(job.before[run], work.theta[: lesson.d])
@@ -67,7 +69,7 @@ def bind(feed_name: str, rule_name: str, stamp: str) -> Callable[..., None]:
                 if code == Code.SOUND.value:
                     feed.tidy(lesson, form, held, work, memory, update)
                     update, losses = update + 1, losses + loss
-            assign(job.theta[run], work.theta)
+            assign(kept, work.theta)
             job.made[run], job.codes[run], job.losses[run] = update, code, losses
 
     # Numba names a cache's files after the function, and two processes could mix up a shared name.

@@ -56,8 +56,8 @@ def supply(
         fill_normal(_stream(lesson, source, run, update, e), 0, own.normal)
         assign(x, u[: form.inside])
         clear(x[form.inside :])
-        for i in range(root.shape[1]):
-            x[i] = dot(u, root[i]) if len(root) > 1 else u[i] * root[0, i]
+        for i in range(lesson.n if form.inside == lesson.n and len(root) else 0):
+            x[i] = dot(root[i], u[: i + 1]) if len(root) > 1 else u[i] * root[0, i]
         for i in range(teacher.m):
             own.hidden[i] = activate(teacher.activation, drive(teacher, theta, x[: teacher.n], i))[
                 0

@@ -5,7 +5,7 @@ import math
 from ...spec import Code
 from ..examples import Examples, Turn, Work, add_outer, expand, row_of, trained_units
 from ..jobs import Floats, Lesson
-from ..vectors import add, assign, dot, inlined, scale
+from ..vectors import add, dot, inlined, scale
 
 
 @inlined
@@ -25,8 +25,8 @@ def step(lesson: Lesson, own: int, work: Work, examples: Examples, turn: Turn) -
         return Code.SOUND.value
     expand(lesson, work, examples)
     add(step, decay, theta[: lesson.d])
-    add(step, momentum, turn.memory)
-    assign(turn.memory, step[: len(turn.memory)])
+    for k in range(lesson.d if momentum else 0):
+        step[k] = turn.memory[k] = step[k] + momentum * turn.memory[k]
     for i in range(trained_units(lesson) if sphere else 0):
         w = theta[i * n : (i + 1) * n]
         add(step[i * n :], -dot(step[i * n :], w) / max(dot(w, w), 1e-300), w)
