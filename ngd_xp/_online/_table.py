@@ -14,7 +14,7 @@ from ._rule import Rule, Runs, kind_of, lesson_of, seconds_of, slice_of
 _BLAS_WORK = 2**19  # from this many rows times weights on, a minibatch is quicker as products
 _COPIED_ENTRIES = 2**24
 _CHUNK_ROWS = 32
-_CHUNK_SECONDS = 0.3  # in one call
+_CHUNK_SECONDS = 2.0  # in one call, which ends with several copies of the weights
 _LEAST_WIDTH = 256  # of a table on which chunks beat array code
 
 
