@@ -19,7 +19,7 @@ from benchmarks.suites import harness, online, precision
 
 SUITES = str(Path(harness.__file__).parent)
 ONCE = {"number": 1, "repeat": 1, "warmup_time": 0, "min_run_count": 1}
-CHOICES = {"backend", "method", "activation", "dtype", "call"}  # any other parameter is a size
+CHOICES = {"backend", "parts", "method", "activation", "dtype", "call"}  # any other is a size
 
 
 def smallest_cases():

@@ -17,7 +17,7 @@ SCHEDULES = {"natural": (0.05, 1.0), "ordinary": (1.25, 8.75)}
 NOISE = 0.2
 
 
-def _least_seconds(*calls, turns=3):
+def least_seconds(*calls, turns=3):
     """Each call's best time. They are taken in turns, so that noise falls on all alike."""
 
     def seconds(call):
@@ -75,7 +75,7 @@ class SinglePerceptron:
         section_6_1(method, 2, 10)
 
     def track_cost(self, method, steps):
-        ours, plain = _least_seconds(
+        ours, plain = least_seconds(
             lambda: section_6_1(method, 400, steps), lambda: plain_loop(method, steps)
         )
         return ours / 400 / plain
@@ -91,7 +91,7 @@ def _passes(n):
         "natural": ngd.optim.NaturalGradient(1e-5, damping=1e-4, refresh=100),
     }
     calls = {name: functools.partial(fit, optimizer=rule) for name, rule in rules.items()}
-    _least_seconds(*calls.values(), turns=1)
+    least_seconds(*calls.values(), turns=1)
     return calls
 
 
@@ -113,7 +113,7 @@ class Steps:
         self.calls["natural"]()
 
     def track_cost(self, n):
-        ordinary, natural = _least_seconds(*self.calls.values(), turns=7)
+        ordinary, natural = least_seconds(*self.calls.values(), turns=7)
         return natural / ordinary
 
     track_cost.unit = "ordinary steps a natural step"

@@ -12,6 +12,7 @@ import numpy as np
 from .. import _activations
 from .._activations import BUILTINS, AnyActivation
 from .._backend import NUMPY, Array, Backend, foreign_kind, jobs, plain, run_loop
+from .._checks import check_size
 from .._network import Layout, Parts, Perceptron
 
 _RUN_SECONDS = 0.05  # Python sees Ctrl-C only between calls, so one run takes no longer in one
@@ -35,6 +36,7 @@ class Rule:
     period: int = 1  # that memory is renewed so often, and otherwise stands still
     seconds: float = 0.0  # for an update, beside those of the gradient
     seconds_an_input: float = 0.0
+    order: int = 0  # of the largest matrix in its scratch space
     quick: bool = True  # whether it beats array code
 
 
@@ -93,6 +95,9 @@ class Runs:
             raise ValueError(
                 "state does not fit this network and optimizer. Leave it out to start afresh."
             )
+        check_size(
+            "The optimizer's matrix", (rule.order,) * 2, "Use fewer units or examples a step."
+        )
         numbers = np.empty((count, len(rule.numbers)))
         for column, number in enumerate(rule.numbers):
             numbers[:, column] = number

@@ -119,6 +119,7 @@ def simulate(
     mean_loss(ours, theirs)  # weights that start out of range are the arguments' fault
     small, root = triangular(ours, theirs), None
     if basis := _basis(method, optimizer, *small, n, size, cov):
+        check_size("A minibatch", (size, basis.width), "Lower batch_size.")
         ours, theirs = (padded(net, basis.width) for net in small)
     else:
         remedy = 'Use method="reduced", with a rule that it serves, or fewer inputs or runs.'

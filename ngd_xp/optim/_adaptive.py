@@ -139,6 +139,7 @@ class AdaptiveNaturalGradient(Online):
             room=d * d + 1,
             state=following,
             seconds=5e-10 * d * d * (1 + rank),
+            order=rank,
             quick=rank <= _MOST_RANK,
         )
 

@@ -149,6 +149,7 @@ class NaturalGradient(Online):
             period=period,
             seconds=seconds + refresh / period,
             seconds_an_input=5e-10 * m * (3 + m / 2 + 5 * m / period),
+            order=core.d,
             quick=max(core.d, m * m // 4) <= _LARGEST_CORE,
         )
 

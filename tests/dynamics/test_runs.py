@@ -191,6 +191,12 @@ def test_progress(capsys):
         ({"method": "reduced", "cov": 2.0}, ValueError, "cov tells them apart"),
         ({"cov": np.ones(4)}, ValueError, "cov must"),
         ({"optimizer": Adam(), "n_inputs": 10**10}, MemoryError, "reduced"),
+        (
+            {"optimizer": OPTIMIZERS["adaptive"], "batch_size": 10**5},
+            MemoryError,
+            "examples a step",
+        ),
+        ({"batch_size": 10**9, "n_inputs": 10**6}, MemoryError, "batch_size"),
         ({"optimizer": DampedNaturalGradient()}, TypeError, "optimizer must be"),
         ({"optimizer": Forwarding(Adam())}, TypeError, "dynamics.stream"),
         ({"optimizer": GradientDescent([1, 2])}, ValueError, "one entry for each"),
