@@ -203,7 +203,11 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     if not 0 < options.minutes < float("inf"):
         parser.error(f"--minutes must be positive; got {options.minutes}.")
-    if not (chosen := cases(options.bench)):
+    try:
+        chosen = cases(options.bench)
+    except re.error as error:
+        parser.error(f"--bench must be a regular expression: {error}.")
+    if not chosen:
         parser.error(f"--bench must match a case, as 'Targets' does; got {options.bench!r}.")
     try:
         extra = card.find().extra

@@ -67,14 +67,14 @@ class SmallNetworks(Timed):
 class WithMeanAndCov(Timed):
     """Eight units, on inputs with a mean and a dense covariance."""
 
-    params = (BACKENDS, [300, 4_000])
+    params = (BACKENDS, [300, 2_000])
     param_names = ("backend", "n")
 
     @staticmethod
     def prepare(xp, n):
         needs_card(xp, n > 300)
         index = xp.arange(n)
-        mean, cov = xp.cos(index) / np.sqrt(n), 0.5 ** abs(index - index[:, None])
+        mean, cov = xp.cos(index) / np.sqrt(n), 1 / (1 + abs(index - index[:, None]))
         return solving(*problem(xp, n, 8), mean=mean, cov=cov)
 
     def time_solve(self, *params):

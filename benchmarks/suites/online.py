@@ -126,13 +126,13 @@ def _rule(method, rate):
 
 
 def _learning(learn, steps):
-    return Noted(learn, lambda result, seconds: f"{steps / seconds:.2e} steps a second")
+    return Noted(learn, lambda result, seconds: f"{steps / seconds:.2e} steps a second in all")
 
 
 class Minibatches(Timed):
     """100 updates of 32 rows, for each of some networks of 8 units on 64 inputs."""
 
-    params = (BACKENDS, list(SCHEDULES), [1, 1_024])
+    params = (BACKENDS, list(SCHEDULES), [1, 256])
     param_names = ("backend", "method", "networks")
 
     @staticmethod

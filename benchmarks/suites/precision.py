@@ -47,6 +47,8 @@ class _Error:
 
 
 class Entries(_Error):
+    """Errors of the matrix. Any below 1e-12 is shown as 1e-12."""
+
     params = (BACKENDS, [1, 10])
     param_names = ("backend", "norm")
 
@@ -62,6 +64,8 @@ class Entries(_Error):
 
 
 class Step(_Error):
+    """Errors of a damped solve. Any below 1e-12 is shown as 1e-12."""
+
     params = (BACKENDS, METHODS)
     param_names = ("backend", "method")
 

@@ -45,7 +45,7 @@ class Dynamics(Timed):
 class Preprocessing(Timed):
     """Fitting a transform to a table of 32 skewed columns, and applying it."""
 
-    params = (BACKENDS, ["Whitener", "Gaussianizer"], [2_000, 1_000_000])
+    params = (BACKENDS, ["Whitener", "Gaussianizer"], [2_000, 250_000])
     param_names = ("backend", "call", "rows")
 
     @staticmethod

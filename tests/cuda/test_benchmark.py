@@ -127,3 +127,10 @@ def test_with_no_card(monkeypatch, tmp_path):
     with pytest.raises(SystemExit, match=r"needs an NVIDIA card.*cuInit gave error 100"):
         gpu.main([f"--page={tmp_path / 'report.md'}"])
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("option", ["--minutes=0", "--minutes=nan", "--bench=(", "--bench=nothing"])
+def test_bad_options(option, capsys):
+    with pytest.raises(SystemExit):
+        gpu.main([option])
+    assert f"{option.split('=')[0]} must" in capsys.readouterr().err
