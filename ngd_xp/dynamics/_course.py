@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import NUMPY, Array, Backend, jobs, loop_backend, spec
-from .._checks import as_floats, check_size
+from .._checks import as_count, as_floats, check_size
 from .._inputs import Affine
 from .._models import within_range
 from .._network import Parts, Perceptron
@@ -23,7 +23,8 @@ from ._record import Experiment, Home, Record, joined, recorded, rows_of
 _SINGULAR = 1e-14  # a scaled matrix's least eigenvalue, over its order
 _OWN_REACH = 32.0  # the norm up to which a user's activation is integrated
 _LARGEST_OUTPUT = 1e90
-_CHECKS_AN_OCTAVE, _FIRST_OCTAVE = 8, 5
+# The loss is compared with stop_loss so often in an octave, and oftener while it is near.
+_CHECKS, _CLOSE_CHECKS, _NEAR = 8, 64, 1.5
 _ARRIVED = Code.UNFINISHED  # at its stop_loss
 
 _CAUSES = {
@@ -49,6 +50,7 @@ def rule_for(optimizer: Any, net: Perceptron, size: int) -> Rule:
 
 def _checked_steps(steps: Any, made: int | None) -> jobs.Integers:
     """The recording points. They follow `made`, if that is given."""
+    steps = as_count("steps", steps) if isinstance(steps, bool) else steps  # which it refuses
     given, first = as_floats("steps", steps, NUMPY, np.float64).astype(np.float64), made or 0
     if given.ndim > 1 or not given.size or (given % 1).any() or given.max() > 2**53:
         raise ValueError(
@@ -79,7 +81,7 @@ def _engine(state: Experiment, optimizer: Any, device: Backend) -> tuple[Drawn, 
         kinds.append(kind)
     memory = np.zeros((count, 0)) if rule.memory is None else device.read(rule.memory)
     basis = Basis(*state.basis) if state.basis else None
-    fits = state.memory is None or state.memory.shape == memory.shape
+    fits = state.memory is None or (state.rule, state.memory.shape) == (rule.name, memory.shape)
     if not fits or (basis and basis != Basis.of(rule, host.layout, teacher.layout.m, state.size)):
         raise ValueError(
             f"optimizer must be of the record's kind, with its momentum, if any, and its refresh; "
@@ -108,6 +110,7 @@ class _Course:
         self.state, self.steps, self.count = state, steps, 0
         self.student, self.teacher = state.student, self._white(state.teacher)
         self.kept, self.stops = start, np.full(len(start.made), np.nan)
+        self._checked, self.near = start, np.zeros(len(start.made), bool)
         self.rows = {
             name: np.empty((len(steps), *rows.shape)) for name, rows in self.measure(start).items()
         }
@@ -136,26 +139,28 @@ class _Course:
         codes = np.where(known, place.codes, Code.OUT_OF_RANGE)
         return place.where(codes <= _ARRIVED, self.kept)._replace(codes=codes, made=place.made)
 
-    def below(self, place: Place, which: Array) -> Array:
-        """Which of the chosen runs have reached their stop_loss."""
-        found = which & self._in_range(place)
-        if count := int(found.sum()):
+    def _excess(self, place: Place, which: Array) -> Array:
+        """The loss over the stop_loss for the chosen runs, and infinity for the rest."""
+        which, ratios = which & self._in_range(place), np.full(len(which), np.inf)
+        if count := int(which.sum()):
             student, teacher = (
-                net.recast(NUMPY, Parts(*(x[found] for x in net.parts)), batch=(count,))
+                net.recast(NUMPY, Parts(*(x[which] for x in net.parts)), batch=(count,))
                 if net.layout.batch
                 else net
                 for net in (self.student.with_flat(place.flat), self.teacher)
             )
-            found[found] = mean_loss(self._white(student), teacher) <= self.state.levels[found]
-        return found
+            ratios[which] = mean_loss(self._white(student), teacher) / self.state.levels[which]
+        return ratios
 
-    def stop(self, engine: Drawn, earlier: Place, place: Place) -> Place:
-        """Stop each run that has arrived since `earlier`, at the update that took it there."""
-        arrived = self.below(place, place.codes == Code.SOUND)
+    def stop(self, engine: Drawn, place: Place, everyone: bool) -> Place:
+        """Stop each run that has arrived since its last check, at the update that took it there."""
+        which, earlier = (place.codes == Code.SOUND) & (self.near | everyone), self._checked
+        excess, self._checked = self._excess(place, which), place.where(which, earlier)
+        arrived, self.near = excess <= 1, (excess > 1) & (excess < _NEAR)
         while (open_ := arrived & (place.made - earlier.made > 1)).any():
             middle = np.where(open_, (earlier.made + place.made) // 2, 0)
             trial = engine.advance(earlier, middle, lambda count: None)
-            there = self.below(trial, open_)
+            there = self._excess(trial, open_) <= 1
             place, earlier = trial.where(there, place), trial.where(open_ & ~there, earlier)
         if arrived.any():
             self.stops[arrived] = place.made[arrived]
@@ -189,10 +194,10 @@ class _Course:
         return joined(earlier, record) if earlier else record
 
 
-def _checks(first: int, last: int) -> list[int]:
+def _checks(first: int, last: int, often: int) -> set[int]:
     """The updates after which the loss is compared with stop_loss."""
-    octaves = np.arange(_FIRST_OCTAVE, math.log2(last + 1), 1 / _CHECKS_AN_OCTAVE)
-    return [first, *(x for x in np.rint(2**octaves).astype(int).tolist() if first < x < last), last]
+    grid = np.rint(2 ** np.arange(0, math.log2(last + 1), 1 / often)).astype(int).tolist()
+    return {first, last, *(x for x in grid if first < x < last)}
 
 
 def follow(
@@ -208,16 +213,19 @@ def follow(
     shape = (len(steps), *layout.batch, layout.m, layout.m + state.teacher.layout.m + layout.p)
     check_size("The record", shape, "Use fewer recording points or runs.")
     engine, place = _engine(state, optimizer, loop_backend(home[0]))
-    course, checked, last = _Course(state, steps, place), place, int(steps[-1])
-    checks = _checks(state.made, last) if (state.levels > 0).any() else []
+    course, last, watched = _Course(state, steps, place), int(steps[-1]), (state.levels > 0).any()
+    checks, close = (
+        _checks(state.made, last, x) if watched else () for x in (_CHECKS, _CLOSE_CHECKS)
+    )
+    firm = {*steps.tolist(), *checks}
     try:
         with Progress(progress, "simulating", last - state.made, "update") as bar:
-            for due in sorted({*steps.tolist(), *checks}):
-                place = course.vetted(
-                    engine.advance(place, np.full(layout.count, due), bar.advance)
-                )
-                if due in checks:
-                    place = checked = course.stop(engine, checked, place)
+            for due in sorted({*firm, *close}):
+                if due in firm or course.near.any():
+                    place = engine.advance(place, np.full(layout.count, due), bar.advance)
+                    place = course.vetted(place)
+                    if due in close:
+                        place = course.stop(engine, place, due in checks)
                 while course.count < len(steps) and steps[course.count] == due:
                     course.note(place)
     except (Exception, KeyboardInterrupt) as error:

@@ -33,6 +33,7 @@ class Experiment:
 
     student: Perceptron  # on the coordinates that the step loop works in, as is the teacher
     teacher: Perceptron
+    rule: str  # its name in the kernels
     memory: Array  # the rule's, or None at the start
     made: int
     codes: Array  # a Code for each run

@@ -50,7 +50,8 @@ def simulate(
         The numbers of updates after which to record, ascending; 0 is the start. One number means
         a hundred even intervals up to it, with five points a decade inside the first.
     n_inputs : int, optional
-        The networks count as padded with zero weights to so many inputs.
+        The networks count as padded with zero weights to so many inputs. By default n is their
+        own, so a small pair from `random_pair` or `from_overlaps` needs this.
     noise_std : float or array, (p,)
         σ of the noise on the teacher's output.
     batch_size : int
@@ -79,9 +80,10 @@ def simulate(
 
     Notes
     -----
-    The loss is compared with `stop_loss` eight times for each doubling of the updates, and at the
-    end. Bisection then finds an update that takes it from above to below. A dip that comes and goes
-    between two comparisons is missed.
+    The loss is compared with `stop_loss` 8 times for each doubling of the updates, 64 times while
+    it is under 1.5 times that, and at the end of the call. Bisection then finds an update that
+    takes it from above to below. A dip that comes and goes between two comparisons is missed, so
+    where the loss fluctuates, as at small n, that update need not be the first such.
 
     Any exception that stops the runs, Ctrl-C included, has the record so far as its ``result``.
 
@@ -130,6 +132,7 @@ def simulate(
     experiment = Experiment(
         student=ours,
         teacher=theirs,
+        rule=rule_for(optimizer, small[0], size).name,
         memory=None,
         made=0,
         codes=np.full(layout.count, spec.Code.SOUND, np.int64),
@@ -144,10 +147,14 @@ def simulate(
     return follow(experiment, optimizer, steps, None, (home, pair.dtype), progress)
 
 
+@on_device
 def resume(
     record: Record, steps: Any, optimizer: Optimizer | None = None, *, progress: bool | None = None
 ) -> Record:
     """Go on with a simulation. The runs are those of one unbroken call, bit for bit.
+
+    The end of a call adds a comparison with `stop_loss`. So a run whose loss is crossing that level
+    just then may stop at another of its crossings.
 
     Parameters
     ----------

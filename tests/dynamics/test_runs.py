@@ -185,6 +185,7 @@ def test_progress(capsys):
         ({"steps": [0, 9, 5]}, ValueError, "ascending"),
         ({"steps": -1}, ValueError, "not be negative"),
         ({"steps": [0.5]}, ValueError, "whole number"),
+        ({"steps": True}, TypeError, "steps"),
         ({"steps": []}, ValueError, "steps must be"),
         ({"method": "fast"}, ValueError, "method must be"),
         ({"method": "reduced", "optimizer": Adam()}, ValueError, "Adam tells them apart"),
@@ -218,6 +219,9 @@ def test_what_cannot_go_on():
         resume(record, [5, 9])
     with pytest.raises(ValueError, match="record's kind"):
         resume(record, [9], OPTIMIZERS["momentum"])
+    anchored = run(OPTIMIZERS["natural"], [5], method="explicit")  # as wide as a velocity
+    with pytest.raises(ValueError, match="record's kind"):
+        resume(anchored, [9], OPTIMIZERS["momentum"])
     with pytest.raises(TypeError, match="come from simulate"):
         resume(dataclasses.replace(record, state=None), [9])
     edited = dataclasses.replace(record.state, root=np.ones((2, 99)))
