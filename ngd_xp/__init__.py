@@ -5,7 +5,7 @@ from . import dynamics, optim, paper, preprocessing, singular
 from ._activations import Activation
 from ._assessment import Assessment, assess
 from ._errors import ConvergenceError, DivergenceError, IllConditionedWarning, SingularFisherError
-from ._fisher import Fisher, FisherInverse, cramer_rao_bound, fisher
+from ._fisher import Estimate, Fisher, FisherInverse, cramer_rao_bound, fisher
 from ._network import Perceptron
 from ._storage import load, save
 from ._train import TrainResult, train
@@ -17,6 +17,7 @@ __all__ = [
     "Assessment",
     "ConvergenceError",
     "DivergenceError",
+    "Estimate",
     "Fisher",
     "FisherInverse",
     "IllConditionedWarning",

@@ -112,6 +112,13 @@ CALLS = {
     "fisher": [
         (lambda mean, cov: ngd.fisher(NET, mean=mean, cov=cov).diagonal(), B, COV),
         (lambda noise: ngd.fisher(ngd.Perceptron(W, W), noise_std=noise).trace(), abs(B)),
+        (lambda P: ngd.fisher(ngd.Perceptron(W, W), noise_precision=P).diagonal(), COV),
+        (
+            lambda w, mean, cov: ngd.fisher(NET, weights=w, mean=mean, cov=cov).diagonal(),
+            np.array([0.25, 0.75]),
+            W,
+            COV,
+        ),
     ],
     "cramer_rao_bound": [(lambda m, c: ngd.cramer_rao_bound(NET, mean=m, cov=c), B, COV)],
     "Fisher": [(G.__matmul__, V), (G.__rmatmul__, V.T), (lambda v: G.solve(v, damping=1), V)],

@@ -2,30 +2,59 @@
 
 from typing import Any
 
-from .._backend import Array, on_device
-from .._checks import Pending, as_number, as_positive
-from .._inputs import Gaussian
+from .._backend import Array, on_device, spec
+from .._checks import Pending, as_number, as_positive, check_memory
+from .._inputs import Gaussian, Mixture, noise_axes
 from .._network import Perceptron, check_network
 from .._operators import Fisher, Information, export
+from ._mixture import MixtureMatrix
+from ._rotated import RotatedMatrix, turned
 from .gaussian import gaussian_information
 from .white import White
 
 
-def _information(net: Perceptron, noise_std: Any, mean: Any, cov: Any) -> Information:
-    check_network(net)
-    pending = Pending(net.backend)
-    noise_std = as_positive("noise_std", noise_std, pending, (net.layout.p,), "output")
+def _for_inputs(
+    net: Perceptron, noise_std: Array, mean: Any, cov: Any, weights: Any, pending: Pending
+) -> Information:
+    if weights is not None:
+        mixture, layout = Mixture.checked(net, weights, mean, cov, pending), net.layout
+        shape = (len(mixture.weights), *layout.batch, spec.TABLES, layout.m, layout.m)
+        check_memory("The tables of the mixture", shape, "Use fewer Gaussians or units.")
+        terms = [gaussian_information(net, noise_std, law, pending) for law in mixture.components]
+        return terms[0] if len(terms) == 1 else MixtureMatrix(net, noise_std, mixture, terms)
     if mean is None and cov is None:
         return White.of(net, noise_std, pending)
     return gaussian_information(net, noise_std, Gaussian.checked(net, mean, cov, pending), pending)
 
 
-@on_device
-def fisher(net: Perceptron, noise_std: Any = 1.0, *, mean: Any = None, cov: Any = None) -> Fisher:
-    """The Fisher information in one example, G = E[Jᵀ diag(σ⁻²) J] with J = ∂f/∂θ.
+def _information(
+    net: Perceptron, noise_std: Any, precision: Any, mean: Any, cov: Any, weights: Any
+) -> Information:
+    check_network(net)
+    pending = Pending(net.backend)
+    noise_std = as_positive("noise_std", noise_std, pending, (net.layout.p,), "output")
+    if precision is None:
+        return _for_inputs(net, noise_std, mean, cov, weights, pending)
+    pending.require(noise_std == 1, lambda: "Pass noise_std or noise_precision, but not both.")
+    Q, noise_std = noise_axes(precision, net.layout.p, pending)
+    inner = _for_inputs(turned(net, Q), noise_std, mean, cov, weights, pending)
+    return RotatedMatrix(net, inner, Q, noise_std)
 
-    The mean is over x ~ N(mean, cov) and takes no samples. It is exact for that input only.
-    Building the operator costs O(nm²), and O(n³) more for a full `cov`.
+
+@on_device
+def fisher(
+    net: Perceptron,
+    noise_std: Any = 1.0,
+    *,
+    mean: Any = None,
+    cov: Any = None,
+    weights: Any = None,
+    noise_precision: Any = None,
+) -> Fisher:
+    """The Fisher information in one example, G = E[JᵀΛJ] with J = ∂f/∂θ and Λ = diag(σ⁻²).
+
+    The mean is over x ~ N(mean, cov), or a mixture of such, and takes no samples. It is exact for
+    that input only. Each Gaussian costs O(nm²) to build, and O(n³) more for a full `cov`.
 
     Parameters
     ----------
@@ -37,8 +66,14 @@ def fisher(net: Perceptron, noise_std: Any = 1.0, *, mean: Any = None, cov: Any 
     mean : float or array, (n,), optional
         The inputs' mean, shared by the batch. The default is zero.
     cov : float or array, (n,) or (n, n), optional
-        One variance, one for each input, or a positive definite covariance, shared by the batch.
-        The default is the identity.
+        One variance, one for each input, or a covariance, shared by the batch. The default is
+        the identity. It may be singular; an inverse then needs damping.
+    weights : array, (K,), optional
+        The shares of a mixture of K Gaussians, which sum to one. `mean` is then (K, n), and `cov`
+        is (K, n) or (K, n, n).
+    noise_precision : array, (p, p), optional
+        A full semidefinite Λ, in place of `noise_std`: the inverse covariance of correlated noise,
+        or the curvature that later layers pass back.
 
     Returns
     -------
@@ -55,7 +90,7 @@ def fisher(net: Perceptron, noise_std: Any = 1.0, *, mean: Any = None, cov: Any 
     >>> ngd.fisher(unit, mean=[0.0, 3.0], cov=[4.0, 1.0]).diagonal()
     array([2., 5.])
     """
-    return Fisher(_information(net, noise_std, mean, cov))
+    return Fisher(_information(net, noise_std, noise_precision, mean, cov, weights))
 
 
 @on_device
@@ -66,6 +101,8 @@ def cramer_rao_bound(
     *,
     mean: Any = None,
     cov: Any = None,
+    weights: Any = None,
+    noise_precision: Any = None,
 ) -> Array:
     """Tr(G⁻¹)/n_samples: the least E‖θ̂ − θ‖² of any unbiased estimator, for a Gaussian input.
 
@@ -77,14 +114,14 @@ def cramer_rao_bound(
         σ of the output noise: a number, or one per output.
     n_samples : float
         The number of examples.
-    mean, cov : float or array, optional
-        The inputs' mean and covariance, as for `fisher`. The default is N(0, I).
+    mean, cov, weights, noise_precision : array, optional
+        The law of the inputs, by default N(0, I), and a full precision, as for `fisher`.
 
     Returns
     -------
     array, (...)
         A mean square. The cost is O(nm² + r³m³) with r = min(n, m), and O(n³) more for a full
-        `cov`.
+        `cov`. For a wider network, use ``fisher(...).inverse().estimate_trace()``.
 
     Raises
     ------
@@ -101,4 +138,5 @@ def cramer_rao_bound(
     0.000150
     """
     n_samples = as_number("n_samples", n_samples)
-    return export(net, _information(net, noise_std, mean, cov).inverse().trace() / n_samples)
+    matrix = _information(net, noise_std, noise_precision, mean, cov, weights)
+    return export(net, matrix.inverse().trace() / n_samples)

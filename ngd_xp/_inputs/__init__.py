@@ -2,6 +2,8 @@
 
 from ._affine import Affine, Change
 from ._gaussian import Gaussian
+from ._mixture import Mixture
+from ._noise import noise_axes
 from ._table import (
     WhiteInputs,
     average,
@@ -16,11 +18,13 @@ __all__ = [
     "Affine",
     "Change",
     "Gaussian",
+    "Mixture",
     "WhiteInputs",
     "average",
     "column_means",
     "column_sizes",
     "emphasised",
     "greatest_size",
+    "noise_axes",
     "whiten",
 ]

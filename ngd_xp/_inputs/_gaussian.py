@@ -1,36 +1,42 @@
 """A Gaussian input x = μ + Lu with u ~ N(0, I): its checks, and the change to white parameters."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .._backend import Array, sharded
-from .._checks import Pending, as_floats
-from .._linalg import SINGULAR, Axes, Factor
+from .._backend import Array, Backend, sharded
+from .._checks import Pending, as_floats, check_size
+from .._linalg import DOUBTFUL, SINGULAR, Axes, Factor
 from .._network import Parts, Perceptron
 from ._affine import Affine, Change
+from ._semidefinite import rounding, semidefinite_root, symmetric
 
-_ASYMMETRY_FLOAT64, _ASYMMETRY_FLOAT32 = 1e-10, 1e-5  # of a correlation, put down to rounding
 _RANGE_FLOAT64, _RANGE_FLOAT32 = 1e60, 1e24  # of a variance or a squared mean
 
 
 @dataclass(frozen=True)
 class Gaussian:
-    """N(μ, LLᵀ). The columns of L are orthogonal, so damping is diagonal in the white weights."""
+    """N(μ, LLᵀ). A singular one has the first three fields alone.
+
+    In a regular one the columns of L are orthogonal, so damping is diagonal in the white weights.
+    """
 
     mean: Array  # (n,), or None if it is zero
     variances: Array  # (n,)
     L: Array  # (n, n), or its diagonal
-    L_inverse: Array
-    metric: Array  # (n,): the diagonal of (LᵀL)⁻¹
-    logdet: Array  # of the covariance
+    L_inverse: Array = None
+    metric: Array = None  # (n,): the diagonal of (LᵀL)⁻¹
+    logdet: Array = None  # of the covariance
     # The factors by which rounding grows in any inverse, and in a damped one.
-    collinearity: Array
-    spread: Array
+    collinearity: Array = None
+    spread: Array = None
+    doubtful: bool = True  # whether it is singular, or nearly so
 
     @classmethod
-    def checked(cls, net: Perceptron, mean: Any, cov: Any, pending: Pending) -> "Gaussian":
+    def checked(
+        cls, net: Perceptron, mean: Any, cov: Any, pending: Pending, name: str = "cov"
+    ) -> "Gaussian":
         backend, xp, n = net.backend, net.backend.xp, net.layout.n
         if sharded(net.parts.W):
             raise TypeError(
@@ -42,27 +48,63 @@ class Gaussian:
         mean = backend.zeros((n,)) + backend.cast(mean)
         variances = xp.linalg.diagonal(cov) if cov.ndim == 2 else cov
         variances = backend.zeros((n,)) + backend.cast(variances)
-        pending.require(variances > 0, lambda: _not_positive(backend.read(variances)))
+        pending.require(variances >= 0, lambda: _negative(name, backend.read(variances)))
         limit = _RANGE_FLOAT32 if net.dtype == xp.float32 else _RANGE_FLOAT64
+        # Measured on a constant input, a deviation is the rounding of its mean.
+        varies = xp.sqrt(xp.abs(variances)) > (SINGULAR if cov.ndim else 0.0) * xp.abs(mean)
         pending.require(
-            (variances < limit) & (variances > 1 / limit) & (xp.abs(mean) < limit**0.5),
+            (variances < limit) & (~varies | (variances > 1 / limit)) & (xp.abs(mean) < limit**0.5),
             lambda: (
-                f"The Fisher matrix may leave the range of {net.dtype}: the variances in cov must "
-                f"lie between {1 / limit:g} and {limit:g}, and mean below {limit**0.5:g}. Rescale "
-                "the inputs."
+                f"The Fisher matrix may leave the range of {net.dtype}: the variances in {name} "
+                f"must be zero or lie between {1 / limit:g} and {limit:g}, and mean below "
+                f"{limit**0.5:g}. Rescale the inputs."
             ),
         )
         off_diagonal = [(cov == 0) | (backend.eye(n) > 0)] if cov.ndim == 2 else []
-        centred, *uncorrelated = pending.settle(mean == 0, *off_diagonal)
-        mean, one = None if centred else mean, backend.zeros(()) + 1
+        centred, all_vary, *uncorrelated = pending.settle(mean == 0, varies, *off_diagonal)
+        mean, one, kept = None if centred else mean, backend.zeros(()) + 1, backend.cast(varies)
         if all(uncorrelated):
-            L, logdet = xp.sqrt(variances), xp.sum(xp.log(variances))
-            return cls(mean, variances, L, 1 / L, 1 / variances, logdet, one, one)
-        factor, collinearity = _factor(cov, variances, pending)
-        axes = Axes.of(factor)
-        P, inverse, metric = (x[0, ...] for x in axes)
-        spread = xp.sqrt(xp.max(metric) / xp.min(metric))
-        return cls(mean, variances, inverse.mT, P.mT, metric, factor.logdet(), collinearity, spread)
+            L = xp.sqrt(variances)
+            if not all_vary:
+                return cls(mean, kept * variances, kept * L)
+            logdet = xp.sum(xp.log(variances))
+            return cls(mean, variances, L, 1 / L, 1 / variances, logdet, one, one, False)
+        allowed, cov = rounding(pending, cov.dtype), symmetric(name, cov, pending)
+        with np.errstate(all="ignore"):
+            factor = Factor.of(backend, cov[None, ...], variances[None, :], backend.zeros((1,)), 1)
+            low, high = factor.extremes()
+        regular, sound = pending.settle(
+            factor.positive & (low >= SINGULAR * high), low >= DOUBTFUL * high
+        )
+        if not (regular and all_vary):
+            L = kept[:, None] * semidefinite_root(name, cov, allowed, pending)
+            return cls(mean, backend.vecdot(L, L), L)
+        P, inverse, metric = (x[0, ...] for x in Axes.of(factor))
+        losses = (high / low)[0], xp.sqrt(xp.max(metric) / xp.min(metric))
+        return cls(mean, variances, inverse.mT, P.mT, metric, factor.logdet(), *losses, not sound)
+
+    @property
+    def singular(self) -> bool:
+        return self.L_inverse is None
+
+    def root(self, backend: Backend) -> Array:
+        """A new matrix R, (n + 1, n + 1), with (x, 1) = R·(u, 1)."""
+        n = self.L.shape[0]
+        check_size("The inputs' second moment", (n + 1, n + 1), "Use fewer inputs.")
+        R = backend.zeros((n + 1, n + 1))
+        R[:n, :n], R[n, n] = self.L if self.L.ndim == 2 else self.L * backend.eye(n), 1.0
+        if self.mean is not None:
+            R[:n, n] = self.mean
+        return R
+
+    def dependent(self, backend: Backend, *, constant: bool) -> list[int]:
+        """The inputs of which some mix is always zero, or with `constant` always the same."""
+        n = self.L.shape[0]
+        rows = backend.read(self.root(backend)[:n, : n + (not constant)])
+        sizes = np.linalg.norm(rows, axis=1, keepdims=True)
+        mixes, values, _ = np.linalg.svd(rows / np.maximum(sizes, 1e-300))
+        null = mixes[:, values**2 <= SINGULAR * values[0] ** 2]
+        return [int(at) for at in np.flatnonzero(np.linalg.norm(null, axis=1) > 1e-6)]
 
     def whiten(self, net: Perceptron) -> tuple[Perceptron, Change]:
         """The float64 network (LᵀW, b + Wᵀμ), and the map from the parameters of `net` to its own.
@@ -71,13 +113,12 @@ class Gaussian:
         """
         backend, layout = net.backend, net.layout
         shifted = self.mean is not None and "W" in layout.trained
-        names = (name for name in Parts._fields if name in layout.trained + ("b",) * shifted)
-        target, affine = replace(layout, trained=tuple(names)), Affine(backend, self.mean, self.L)
+        affine = Affine(backend, self.mean, self.L)
         with np.errstate(all="ignore"):
             parts = affine.forward(Parts(*map(backend.cast, net.parts)))
         whitened = net.with_parts(parts, backend.xp.float64)
-        vars(whitened).update(layout=target)
-        return whitened, Change(affine, layout, target)
+        whitened = whitened.training(layout.trained + ("b",) * shifted)
+        return whitened, Change(affine, layout, whitened.layout)
 
     @property
     def centre(self) -> Array:
@@ -90,43 +131,15 @@ def _shaped(name: str, value: Any, shapes: list[tuple[int, ...]], pending: Pendi
     if tuple(array.shape) not in [(), *shapes]:
         raise ValueError(
             f"{name} must be a number or have shape {' or '.join(map(str, shapes))}, to match the "
-            f"rows of W; got shape {tuple(array.shape)}. One {name} serves the whole batch."
+            f"rows of W; got shape {tuple(array.shape)}. One {name} serves the whole batch. "
+            "For a mixture pass weights too."
         )
     return array
 
 
-def _not_positive(variances: Array) -> str:
+def _negative(name: str, variances: Array) -> str:
     index = int(np.argmin(variances))
     return (
-        f"cov must be positive definite, but it gives input {index} a variance of "
-        f"{variances[index]:g}. Remove a constant input, or give it a small positive variance."
+        f"{name} must be positive definite or semidefinite, but it gives input {index} a variance "
+        f"of {variances[index]:g}. A constant input has a variance of 0."
     )
-
-
-def _factor(cov: Array, variances: Array, pending: Pending) -> tuple[Factor, Array]:
-    """The factor of a full covariance, and the condition number of its correlations."""
-    backend, xp = pending.backend, pending.backend.xp
-    allowed = _ASYMMETRY_FLOAT32 if cov.dtype == xp.float32 else _ASYMMETRY_FLOAT64
-    cov, deviations = backend.cast(cov), xp.sqrt(variances)
-    with np.errstate(all="ignore"):
-        asymmetry = xp.max(xp.abs(cov - cov.mT) / (deviations[:, None] * deviations))
-        cov = ((cov + cov.mT) / 2)[None, ...]
-        factor = Factor.of(backend, cov, variances[None, :], backend.zeros((1,)), 1)
-        low, high = factor.extremes()
-    pending.require(
-        asymmetry <= allowed,
-        lambda: (
-            f"cov must be symmetric, but two mirrored correlations differ by "
-            f"{float(backend.read(asymmetry)):.1e}. Pass the covariance itself, not a factor of it."
-        ),
-    )
-    pending.require(
-        factor.positive & (low >= SINGULAR * high),
-        lambda: (
-            "cov must be positive definite, but it is indefinite or singular to working precision, "
-            "as when an input depends linearly on others or there are fewer rows than inputs. "
-            "Remove such inputs, or add a small multiple of cov's diagonal to it."
-        ),
-    )
-    pending.settle()
-    return factor, (high / low)[0]

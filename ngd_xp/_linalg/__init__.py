@@ -1,7 +1,9 @@
-"""Linear algebra that knows nothing of networks: a basis for a span, and two solvers."""
+"""Linear algebra that knows nothing of networks: a span, two solvers, and estimates."""
 
 from ._axes import Axes
 from ._cg import ConjugateGradients, Outcome
+from ._estimates import Model, Probing
+from ._extremes import extreme_pairs, random_start, search_width
 from ._factor import DOUBTFUL, SINGULAR, Factor, square_root
 from ._power import greatest_eigenvalue, probe
 from ._span import Basis, Span, span_of
@@ -13,10 +15,15 @@ __all__ = [
     "Basis",
     "ConjugateGradients",
     "Factor",
+    "Model",
     "Outcome",
+    "Probing",
     "Span",
+    "extreme_pairs",
     "greatest_eigenvalue",
     "probe",
+    "random_start",
+    "search_width",
     "span_of",
     "square_root",
 ]

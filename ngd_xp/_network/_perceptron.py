@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 from .._activations import AnyActivation, check_activation
@@ -249,6 +250,12 @@ class Perceptron:
             parts=Parts(*(backend.put(part, dtype) for part in parts)),
             layout=dataclasses.replace(self.layout, batch=batch, n=n),
         )
+        return net
+
+    def training(self, parts: Iterable[str]) -> Self:
+        """The same network with these parts as its parameters."""
+        net, trained = object.__new__(type(self)), tuple(x for x in Parts._fields if x in parts)
+        vars(net).update(vars(self), layout=replace(self.layout, trained=trained))
         return net
 
     @on_device

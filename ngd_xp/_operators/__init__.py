@@ -1,8 +1,8 @@
 """Symmetric matrices on a network's parameters: the public operators, the solvers, the verdict."""
 
 from .._linalg import DOUBTFUL, SINGULAR
-from ._information import Fisher, FisherInverse, Information
-from ._method import Method
+from ._information import Estimate, Fisher, FisherInverse, Information, require_damping
+from ._method import Method, many_outputs
 from ._operator import Operator, export
 from ._solver import Core, Iteration, Solver
 from ._split import Split
@@ -14,6 +14,7 @@ __all__ = [
     "SINGULAR",
     "Core",
     "Covariance",
+    "Estimate",
     "Fisher",
     "FisherInverse",
     "Index",
@@ -29,5 +30,7 @@ __all__ = [
     "judge",
     "judge_losses",
     "judged_factor",
+    "many_outputs",
+    "require_damping",
     "row_slabs",
 ]

@@ -1,14 +1,29 @@
 """The Fisher matrix and its inverse as operators, for any law of the inputs."""
 
 from abc import abstractmethod
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 from .._backend import Array, on_device, shards
-from .._checks import Pending, as_count, as_generator, as_positive, check_memory
-from .._status import Status
+from .._checks import (
+    Pending,
+    as_count,
+    as_flag,
+    as_generator,
+    as_number,
+    as_positive,
+    check_memory,
+    check_size,
+)
+from .._errors import ConvergenceError, TooLargeError
+from .._linalg import Probing
+from .._network import Perceptron
+from .._status import Cause, Status
 from ._method import Method
 from ._operator import Operator, export
+from ._spectrum import Pairs, inverse_pairs, matrix_pairs
 from ._system import Covariance
+from ._verdict import judge
 
 _EXPECTED_VECTORS = 32  # an inverse is asked for so that it can be used many times
 _DIRECT = Method("schur")
@@ -19,9 +34,20 @@ class Information(Covariance, Protocol):
 
     @abstractmethod
     def damped(
-        self, damping: Array, method: Method, vectors: int, pending: Pending
+        self, damping: Array, method: Method, vectors: int, pending: Pending | None
     ) -> tuple[Covariance, Status]:
-        """(G + λI)⁻¹ for λ of shape (B,), prepared for about so many rows. It settles `pending`."""
+        """(G + λI)⁻¹ for λ of shape (B,), prepared for about so many rows. It settles `pending`.
+
+        With None nothing is judged, and products are only sure to be finite.
+        """
+
+    @abstractmethod
+    def on(self, net: Perceptron) -> "Information":
+        """The matrix of the same network with fewer trained parts, from the same tables."""
+
+    @abstractmethod
+    def kronecker(self, part: str, bias: bool) -> tuple[Array, Array]:
+        """K-FAC's factors for "W" or "a": (B, m, m) for the units, and one for the whole batch."""
 
     def inverse(
         self,
@@ -40,6 +66,37 @@ class Information(Covariance, Protocol):
     def logdet(self) -> Array:
         return -self.inverse().logdet()
 
+    def estimate_trace(self, probing: Probing) -> tuple[Array, Array]:
+        return self.trace(), self.backend.zeros((self.layout.count,))
+
+    def estimate_logdet(self, probing: Probing) -> tuple[Array, Array]:
+        value, error = self.inverse(method=Method()).estimate_logdet(probing)
+        return -value, error
+
+
+def require_damping(
+    matrix: Information, damping: Array, pending: Pending, why: Callable[[], Cause | None]
+) -> None:
+    """Raise if some network has no damping, and `why` then finds the matrix singular."""
+    backend = matrix.backend
+    if not pending.settle(damping > 0)[0] and (cause := why()):
+        status = judge(backend, backend.cast(damping > 0), lambda *_: cause._replace(damping=0.0))
+        status.report(matrix.layout, damping_to="solve or inverse")
+
+
+class Estimate(NamedTuple):
+    """A number that was estimated from random probes.
+
+    Attributes
+    ----------
+    value : array, (...)
+    standard_error : array, (...)
+        The scatter of `value` from one `rng` to another. It is zero where `value` is exact.
+    """
+
+    value: Array
+    standard_error: Array
+
 
 class _Semidefinite(Operator):
     _system: Covariance
@@ -51,6 +108,75 @@ class _Semidefinite(Operator):
         A singular matrix raises `SingularFisherError`, as its value would be rounding noise.
         """
         return export(self._net, self._system.logdet())
+
+    def _estimate(
+        self, probed: Callable[[Probing], Pairs], exact: Callable[[], Array], rtol: Any, rng: Any
+    ) -> Estimate:
+        rtol, layout = as_number("rtol", rtol), self.layout
+        try:
+            found = probed(Probing(self.backend, layout.count, layout.d, rtol, as_generator(rng)))
+        except ConvergenceError as error:
+            try:
+                found = exact(), self.backend.zeros((layout.count,))
+            except TooLargeError:
+                raise error from None
+        return Estimate(*(export(self._net, x) for x in found))
+
+    @on_device
+    def estimate_trace(self, *, rtol: float = 0.01, rng: Any = None) -> Estimate:
+        """The trace at any width, with a standard error of at most `rtol` times its value.
+
+        The inverse's takes 16 rough solves or more. The matrix's own is exact. `rng` is a seed or
+        a `numpy.random.Generator`.
+
+        Examples
+        --------
+        The Cramér-Rao bound for 1,000 examples:
+
+        >>> import ngd_xp as ngd
+        >>> G = ngd.fisher(ngd.Perceptron.random(40, 12, rng=0))
+        >>> bound = G.inverse().estimate_trace(rng=0).value / 1000
+        >>> bool(abs(bound / (G.inverse().trace() / 1000) - 1) < 0.03)
+        True
+        """
+        return self._estimate(self._system.estimate_trace, self._system.trace, rtol, rng)
+
+    @on_device
+    def estimate_logdet(self, *, rtol: float = 0.01, rng: Any = None) -> Estimate:
+        """The logarithm of the determinant at any width, for the cost of 16 solves or more.
+
+        The standard error is at most `rtol` times the value's size, or `rtol` if that is more.
+        For G + λI, negate the estimate of ``G.inverse(λ)``.
+        """
+        return self._estimate(self._system.estimate_logdet, self._system.logdet, rtol, rng)
+
+    @abstractmethod
+    def _pairs(self, k: int, largest: bool) -> Pairs: ...
+
+    @on_device
+    def extreme_eigenvalues(self, k: int, which: str = "largest", *, vectors: bool = False) -> Any:
+        """The `k` "largest" or "smallest" eigenvalues in ascending order, (..., k), at any width.
+
+        Repeated ones are repeated. With `vectors` the result is a pair, whose second array,
+        (..., d, k), has an orthonormal eigenvector in each column. A residual is at most 1e-8 of
+        its eigenvalue, or about 1e-13 of the largest.
+
+        Examples
+        --------
+        >>> import ngd_xp as ngd
+        >>> unit = ngd.Perceptron([[1.0], [0.0], [0.0]], activation="relu")
+        >>> ngd.fisher(unit, cov=[2.0, 4.0, 6.0]).extreme_eigenvalues(2)
+        array([2., 3.])
+        """
+        k, vectors, xp = as_count("k", k, least=1), as_flag("vectors", vectors), self.backend.xp
+        if k > self.layout.d:
+            raise ValueError(f"k must be at most the matrix's order, {self.layout.d}; got {k}.")
+        if not isinstance(which, str) or which not in ("largest", "smallest"):
+            raise ValueError(f'which must be "largest" or "smallest"; got {which!r}.')
+        values, rows = self._pairs(k, which == "largest")
+        found = [xp.flip(x, axis=-1) if which == "largest" else x for x in (values, rows.mT)]
+        values, columns = (export(self._net, self.backend.copy(x, x.dtype)) for x in found)
+        return (values, columns) if vectors else values
 
     @on_device
     def sample(self, k: int, rng: Any = None) -> Array:
@@ -78,11 +204,71 @@ class FisherInverse(_Semidefinite):
     Undamped and divided by the number of examples, it is the covariance of an efficient estimator.
     """
 
+    def __init__(self, system: Covariance, matrix: Information, damping: Array) -> None:
+        super().__init__(system)
+        self._matrix, self._damping = matrix, damping
+
+    def _pairs(self, k: int, largest: bool) -> Pairs:
+        return inverse_pairs(self._matrix, self._damping, self._system, k, largest)
+
 
 class Fisher(_Semidefinite):
-    """The Fisher information G in one example, for a Gaussian input. `fisher` builds it."""
+    """The Fisher information G in one example, for a law of the inputs. `fisher` builds it."""
 
     _system: Information
+
+    def _pairs(self, k: int, largest: bool) -> Pairs:
+        return matrix_pairs(self._system, k, largest)
+
+    def _check_parts(self, names: tuple[Any, ...], among: str = "Wabc") -> None:
+        known = [name for name in self.layout.trained if name in among]
+        if not names or not all(isinstance(name, str) and name in known for name in names):
+            raise ValueError(
+                f"A part must be among {known}; got {list(names)}. Parts that are frozen or were "
+                "not given have no block."
+            )
+
+    @on_device
+    def part(self, *names: str) -> "Fisher":
+        """The diagonal block of some whole parts, among "W", "a", "b" and "c", as an operator.
+
+        It is the Fisher matrix of the network with the others frozen, so it has every call. Its
+        parts keep their order in θ.
+
+        Examples
+        --------
+        >>> import ngd_xp as ngd
+        >>> G = ngd.fisher(ngd.Perceptron.random(4, 3, rng=0))
+        >>> G.part("W").shape, G.slices["W"]
+        ((12, 12), slice(0, 12, None))
+        """
+        self._check_parts(names)
+        return Fisher(self._system.on(self._net.training(names)))
+
+    @on_device
+    def kronecker_factors(self, part: str = "W", *, bias: bool = False) -> tuple[Array, Array]:
+        """The two factors that K-FAC converges to on these inputs, for the layer "W" or "a".
+
+        K-FAC takes the part's block to be ``kron(first, second)``. With g = φ′(Wᵀx + b), those
+        of "W" are aΛaᵀ ∘ E[ggᵀ], (..., m, m), and E[xxᵀ], (..., n, n). Those of "a" are E[φφᵀ],
+        (..., m, m), and Λ, (..., p, p), and are exact. With `bias`, x or φ ends in a constant 1,
+        for a layer that has b as a last input's weights or c as a last unit's.
+
+        Examples
+        --------
+        >>> import ngd_xp as ngd
+        >>> unit = ngd.Perceptron([[1.0], [0.0]], activation="relu")
+        >>> ngd.fisher(unit, mean=[0.0, 3.0]).kronecker_factors()[1]
+        array([[ 1.,  0.],
+               [ 0., 10.]])
+        """
+        self._check_parts((part,), "Wa")
+        size, count = self.layout.shapes[part][1] + 1, self.layout.count
+        check_size("The second factor", (*self.layout.batch, size, size), "Use G.part(...) @ v.")
+        first, second = self._system.kronecker(part, as_flag("bias", bias))
+        second = self.backend.xp.broadcast_to(second, (count, *second.shape))
+        first, second = (export(self._net, (x + x.mT) / 2) for x in (first, second))
+        return first, second
 
     @on_device
     def inverse(
@@ -102,8 +288,8 @@ class Fisher(_Semidefinite):
         method : {"auto", "schur", "cg"}
             "schur" factors the core in O(r³m³). "cg" runs preconditioned conjugate gradients on
             it for each product, in O(m²r) a step after a set-up in O(m³). "auto" takes the one
-            that should be faster, and factors after all if the iteration stalls. Every call but
-            ``@`` and `to_scipy` needs the factors, and makes them on first use.
+            that should be faster, and factors after all if the iteration stalls. The exact
+            calls other than ``@`` and `to_scipy` need the factors, and make them on first use.
         tol : float, optional
             The relative residual that conjugate gradients must reach. By default they go on to
             the accuracy of a direct solve.
@@ -125,7 +311,11 @@ class Fisher(_Semidefinite):
         array([0.5, 0.5])
         """
         chosen = Method.checked(method, tol, max_steps)
-        return FisherInverse(self._system.inverse(damping, chosen, _EXPECTED_VECTORS))
+        pending, batch = Pending(self.backend), self.layout.batch
+        damping = as_positive("damping", damping, pending, batch, "network", zero=True)
+        inverse, status = self._system.damped(damping, chosen, _EXPECTED_VECTORS, pending)
+        status.report(self.layout, damping_to="solve or inverse")
+        return FisherInverse(inverse, self._system, damping)
 
     @on_device
     def solve(

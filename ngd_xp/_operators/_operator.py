@@ -40,6 +40,11 @@ class Operator:
         """The network's dtype."""
         return self._net.dtype
 
+    @property
+    def slices(self) -> dict[str, slice]:
+        """Where each trained part lies in the flat parameters. W and a go unit by unit."""
+        return {part: self.layout.span(part) for part in self.layout.trained}
+
     def _check_vectors(
         self, v: Any, pending: Pending | None = None, *, rows: bool = False
     ) -> Array:

@@ -1,13 +1,23 @@
 """Solve with a damped core by the chosen method, judge it, and fall back to the other method."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from .._backend import Array, Backend
 from .._checks import Pending
-from .._linalg import SINGULAR, ConjugateGradients, Factor, Outcome, greatest_eigenvalue, probe
+from .._linalg import (
+    SINGULAR,
+    ConjugateGradients,
+    Factor,
+    Model,
+    Outcome,
+    Probing,
+    greatest_eigenvalue,
+    probe,
+)
 from .._network import Layout
 from .._status import SOUND, Cause, Code, Status
 from ._method import Method
@@ -16,6 +26,7 @@ from ._verdict import judge
 _TOLERANCE = 1e-15
 # A random vector's share along a null direction is about 1/√d, which is far above this.
 _PROBE_TOLERANCE = 1e-8
+_FORM_TOLERANCE = 1e-6
 
 Range = tuple[Array, Array]  # a least and a greatest eigenvalue for each network
 
@@ -24,11 +35,15 @@ class Iteration(NamedTuple):
     """It stands in for a core's `Factor`, in O(m²r) a step."""
 
     cg: ConjugateGradients
-    block: Callable[[], Factor]  # of a small diagonal block, with no less than its true damping
+    block: Callable[[], Factor] | None  # of a small diagonal block, with its true damping or more
 
     def solve(self, V: Array, tol: float | None, steps: int) -> Outcome:
         """With no `tol`, go on to the accuracy of a direct solve."""
         return self.cg.solve(V, tol or _TOLERANCE, steps, strict=tol is not None)
+
+    def roughly(self, V: Array, tol: float | None, steps: int) -> Outcome:
+        """Enough for vᵀA⁻¹v, whose error is the square of the solution's."""
+        return self.cg.solve(V, _FORM_TOLERANCE, steps, strict=False)
 
     def explore(self, steps: int) -> tuple[Outcome, Range]:
         """Solve for a random vector, and estimate the scaled matrix's extreme eigenvalues.
@@ -45,8 +60,8 @@ class Iteration(NamedTuple):
             quotient = backend.vecdot(x, cg.times(outcome.x) * scale) / backend.vecdot(x, x)
             low = xp.where(quotient < outcome.least, quotient, outcome.least)[:, 0]
             high = greatest_eigenvalue(backend, lambda X: cg.times(X * scale) * scale, start)
-        if not backend.holds(outcome.converged):  # no block has a lower eigenvalue than the whole
-            block = self.block()
+        if self.block and not backend.holds(outcome.converged):
+            block = self.block()  # which has no lower eigenvalue than the whole
             least = xp.where(block.positive, block.extremes()[0], xp.zeros_like(low))
             low = xp.where(least < low, least, low)
         decided = outcome.converged | ~(low >= SINGULAR * high)[:, None]
@@ -64,7 +79,12 @@ class Core(Protocol):
     outside: Factor | None  # of the m×m matrix that was eliminated
     doubtful: float  # the reciprocal condition below which there is a warning
 
+    def times(self, V: Array) -> Array: ...
+
     def factor(self) -> Factor: ...
+
+    def model(self) -> Model:
+        """A matrix near this one, whose determinant is known."""
 
     def iteration(self) -> Iteration: ...
 
@@ -118,9 +138,20 @@ class Solver:
             self._iteration = None
         return None
 
-    def solve(self, V: Array) -> Array:
-        X = self.iterated(V)
+    def solve(self, V: Array, run: Callable[..., Outcome] = Iteration.solve) -> Array:
+        X = self.iterated(V, run)
         return self.factor().solve(V) if X is None else X
+
+    def roughly(self, V: Array) -> Array:
+        return self.solve(V, Iteration.roughly)
+
+    def estimate_logdet(self, probing: Probing, eliminated: Array) -> tuple[Array, Array]:
+        """That of the whole inverse, given the logarithm of the eliminated part's determinant."""
+        core = self.core
+        value, error = replace(probing, size=core.layout.d).logdet(
+            core.times, core.model(), eliminated
+        )
+        return -value, error
 
     def _steps(self, vectors: int) -> int:
         return self.method.steps(self.core.backend, self.core.layout, self.core.inputs, vectors)

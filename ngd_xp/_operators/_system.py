@@ -6,6 +6,7 @@ from typing import Protocol
 
 from .._backend import Array, Backend, sharded, shards, slabs
 from .._checks import check_size
+from .._linalg import Probing
 from .._network import Layout, Perceptron
 
 Index = int | str  # a unit's number, for its weights, or the name of another part
@@ -79,6 +80,13 @@ class Covariance(System, Protocol):
     @abstractmethod
     def logdet(self) -> Array: ...
 
+    @abstractmethod
+    def estimate_trace(self, probing: Probing) -> tuple[Array, Array]:
+        """A value and its standard error, each (B,)."""
+
+    @abstractmethod
+    def estimate_logdet(self, probing: Probing) -> tuple[Array, Array]: ...
+
     def eigenvalues(self) -> Array:
         """Taken from a square root, none is negative."""
         _check_spectrum(self.layout)
@@ -120,5 +128,5 @@ def _check_spectrum(layout: Layout) -> None:
     check_size(
         "For these inputs, the eigenvalues need the dense matrix. That",
         (*layout.batch, layout.d, layout.d),
-        "Pass G.to_scipy() to scipy.sparse.linalg.eigsh for a few of them.",
+        "Use extreme_eigenvalues for a few of them.",
     )

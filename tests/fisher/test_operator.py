@@ -260,7 +260,7 @@ def test_dense_results_past_the_limit_are_refused():
 
 
 WIDE, ANGLES = ngd.Perceptron.random(2, 30_000, rng=0), ngd.dynamics.Angles(np.arange(30_000.0))
-OUTPUTS = ngd.Perceptron(**draw(200, 200, "Wa", p=200), frozen=("a",))
+OUTPUTS = ngd.Perceptron(**draw(2, 2, "Wa", p=20_000))
 
 
 @pytest.mark.parametrize(
@@ -271,7 +271,10 @@ OUTPUTS = ngd.Perceptron(**draw(200, 200, "Wa", p=200), frozen=("a",))
         (lambda: ngd.cramer_rao_bound(WIDE), "m = 30000 units"),
         (lambda: ANGLES.fisher(), "m = 30000 units"),
         (lambda: ANGLES.gradient([1.0, 0.0], 0.0), "fewer angles"),
-        (lambda: ngd.fisher(OUTPUTS).inverse(1.0), "preconditioner.*p = 200 outputs"),
+        (
+            lambda: ngd.fisher(OUTPUTS).inverse(1.0),
+            "preconditioner.*fewer inputs, units or outputs",
+        ),
         (lambda: G.sample(10**9), r"\(1000000000, 10\).*fewer at a time"),
         (lambda: ngd.fisher(NET, cov=2.0).inverse().sample(10**30), "fewer at a time"),
         (lambda: ngd.paper.d1(np.ones((10**5, 1)), np.ones(10**5)), "fewer values"),

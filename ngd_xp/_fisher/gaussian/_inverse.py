@@ -2,7 +2,7 @@
 
 from ..._backend import Array
 from ..._inputs import Affine, Gaussian
-from ..._linalg import Outcome
+from ..._linalg import Outcome, Probing
 from ..._operators import Covariance, Iteration, Solver, System, in_memory, judge_losses, row_slabs
 from ..._status import Cause
 from ._reduced import Reduced
@@ -72,11 +72,24 @@ class GaussianInverse(Covariance):
         Y, free = self._reduced.complement.draw(weights)
         return self._lift(self._solver.factor().colour(self._reduced.join(Y, rest)), free)
 
-    def logdet(self) -> Array:
+    def _eliminated(self) -> Array:
+        """The logarithm of the determinant, less that of the reduced matrix."""
         reduced, layout = self._reduced, self.layout
-        copies = layout.n - reduced.layout.n
-        eliminated = copies * reduced.outside.logdet() + reduced.complement.logdet()
-        return -(self._solver.factor().logdet() + eliminated + layout.m * self._inputs.logdet)
+        outside = (layout.n - reduced.layout.n) * reduced.outside.logdet()
+        return outside + reduced.complement.logdet() + layout.m * self._inputs.logdet
+
+    def logdet(self) -> Array:
+        return -self._solver.factor().logdet() - self._eliminated()
+
+    def estimate_logdet(self, probing: Probing) -> tuple[Array, Array]:
+        return self._solver.estimate_logdet(probing, self._eliminated())
+
+    def _roughly(self, V: Array) -> Array:
+        forces, free = self._restrict(V)
+        return self._lift(self._solver.roughly(forces), free)
+
+    def estimate_trace(self, probing: Probing) -> tuple[Array, Array]:
+        return probing.trace(self._roughly, self.backend.zeros((self.layout.count,)))
 
     def _check(self, total: Array, gross: Array) -> None:
         """Judge variances, (B, k), that are differences of terms of the size `gross`."""

@@ -1,15 +1,25 @@
 """The matrix as a System: that of the whitened network, seen through the change of parameters."""
 
 from ..._backend import Array, spec
-from ..._checks import Pending
+from ..._checks import Pending, fits
 from ..._inputs import Change, Gaussian
 from ..._network import Parts, Perceptron
-from ..._operators import Information, Method, Solver, in_memory, judge_losses
+from ..._operators import (
+    Covariance,
+    Information,
+    Method,
+    Solver,
+    in_memory,
+    judge_losses,
+    many_outputs,
+)
 from ..._status import Cause, Status
+from .._whole import Whole
 from ..white import White, survey
 from ._inverse import GaussianInverse
 from ._reduced import Reduced
 
+_FEW_INPUTS = 8  # a unit: up to there, the span is no small part of the whole
 _OFF_CENTRE = Cause("mean dwarfs the inputs' spread", ("subtract it from them, and add Wᵀμ to b",))
 
 
@@ -22,8 +32,12 @@ def gaussian_information(
     white = survey(whitened, noise_std, pending, (net.dtype, squares))[0]()
     if mean is not None:
         terms = xp.max(backend.vecdot(xp.abs(backend.cast(net.parts.W)), xp.abs(mean)), axis=-1)
-        loss = xp.maximum(terms, xp.linalg.vector_norm(inputs.centre))
+        loss = terms if inputs.singular else xp.maximum(terms, xp.linalg.vector_norm(inputs.centre))
         judge_losses(backend, net.layout.count, {_OFF_CENTRE: loss}).report(net.layout)
+    return _seen_from(net, white, inputs, change)
+
+
+def _seen_from(net: Perceptron, white: White, inputs: Gaussian, change: Change) -> Information:
     if "W" not in net.layout.trained:  # then both networks have the same matrix
         return White(net, white.entries, None)
     return GaussianMatrix(net, white, inputs, change)
@@ -62,10 +76,40 @@ class GaussianMatrix(Information):
         parts = white.layout.split(backend, white.sizes) | {"W": backend.at_least(weights, 0.0)}
         return self.layout.join(backend, Parts(*map(parts.get, Parts._fields)))
 
+    def dense(self) -> Array:
+        fold = self._change.transposed
+        return fold(fold(self._white.dense()).mT)
+
+    def on(self, net: Perceptron) -> Information:
+        whitened, change = self._inputs.whiten(net)
+        return _seen_from(net, self._white.on(whitened), self._inputs, change)
+
+    def kronecker(self, part: str, bias: bool) -> tuple[Array, Array]:
+        units, columns = self._white.kronecker(part, bias)
+        if part == "a":
+            return units, columns
+        root = self._inputs.root(self.backend)[: self.layout.n + bias, :]
+        return units, root @ root.mT
+
+    def _reduces(self, damping: Array) -> bool:
+        """Whether to eliminate the weights off the span, or else to take the matrix whole."""
+        backend, layout, inputs = self.backend, self.layout, self._inputs
+        if inputs.singular or (inputs.doubtful and backend.holds(damping > 0)):
+            return False
+        core = layout.with_inputs(min(layout.n, layout.m + 1))
+        if fits((core.count, core.d, core.d)) or layout.n > _FEW_INPUTS * layout.m:
+            return True
+        # Unequal damping takes an r×r matrix for each unit, and suits the model by layers.
+        cheap = not many_outputs(layout) and fits((core.count, core.m, core.n, core.n))
+        return cheap or backend.holds(damping[:, None] * (inputs.metric - inputs.metric[0]) == 0)
+
     def damped(
-        self, damping: Array, method: Method, vectors: int, pending: Pending
-    ) -> tuple[GaussianInverse, Status]:
-        reduced = Reduced(self._inputs, self._white, self.layout, damping, pending)
+        self, damping: Array, method: Method, vectors: int, pending: Pending | None
+    ) -> tuple[Covariance, Status]:
+        if not self._reduces(damping):
+            return Whole(self, self._inputs, self._white, damping).inverse(method, vectors, pending)
+        checks = pending or Pending(self.backend)
+        reduced = Reduced(self._inputs, self._white, self.layout, damping, checks)
         solver = Solver(reduced, method, pending)
         status = solver.prepare(vectors)
         lost = judge_losses(self.backend, self.layout.count, reduced.losses)

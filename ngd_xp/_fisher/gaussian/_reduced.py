@@ -1,6 +1,7 @@
 """G + λI for a Gaussian input, reduced exactly to a matrix of the order of the core."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,9 +10,9 @@ from ..._checks import Pending
 from ..._inputs import Affine, Change, Gaussian
 from ..._linalg import DOUBTFUL, Axes, ConjugateGradients, Factor, greatest_eigenvalue, probe
 from ..._network import Layout, Parts
-from ..._operators import Core, Iteration
+from ..._operators import Core, Iteration, many_outputs
 from ..._status import Cause
-from ..white import Entries, Preconditioner, White, explain
+from ..white import Entries, LayerModel, Preconditioner, White, explain
 from ._complement import Complement, graded_basis
 
 _STANDARDISE = ("standardise the inputs",)
@@ -89,6 +90,21 @@ class Reduced(Core):
             _UNEVEN_SPAN: self.complement.loss,
         }
 
+    @functools.cached_property
+    def excess(self) -> Array:
+        """What each weight's damping has over λ₀, in ascending order."""
+        each = self.stiffness / self.complement.axes.squares[..., None]
+        return self.backend.xp.sort(self.backend.ravel(each), axis=-1)
+
+    @property
+    def median(self) -> Array:
+        return self.backend.xp.minimum(self.excess[:, self.excess.shape[-1] // 2], self.most)
+
+    @property
+    def own_entries(self) -> Entries:
+        """Those of the white network, without a b that only the mean gave it."""
+        return self.entries.along(self.entries.U, self.layout)
+
     def by_part(self, weights: Array, rest: Array, layout: Layout) -> Array:
         """(B, d), from a number for each network's weights and one for its other parts."""
         size, zeros = layout.sizes["W"], self.backend.zeros
@@ -121,15 +137,17 @@ class Reduced(Core):
         dense += self._damped(backend.xp.broadcast_to(backend.eye(layout.d), dense.shape))
         return Factor.of(backend, dense, self.sizes, backend.zeros((layout.count,)), layout.n)
 
+    def model(self) -> LayerModel:
+        return LayerModel(self.own_entries, self.damping, self.least + self.median)
+
     def iteration(self) -> Iteration:
         backend, layout, model = self.backend, self.layout, _Balanced(self)
         scale = backend.unit_scale(self.sizes)
         rows, start = scale[:, None, :], probe(backend, *scale.shape)
         with np.errstate(all="ignore"):
             norm = greatest_eigenvalue(backend, lambda X: self.times(X * rows) * rows, start)
-        norm = norm + layout.m * (layout.p + 2) + self.entries.cancellation()
-        block = functools.partial(model.white.radial_block, model.greatest_damping)
-        return Iteration(ConjugateGradients(backend, self.times, model, scale, norm), block)
+        norm = norm + 3 * layout.m + self.entries.cancellation()
+        return Iteration(ConjugateGradients(backend, self.times, model, scale, norm), model.block)
 
     def why(self, index: int, singular: bool) -> Cause:
         return explain(self._white.net, self._white.entries, self.damping, index, singular)
@@ -145,10 +163,8 @@ class _Balanced:
     def __init__(self, reduced: Reduced) -> None:
         backend, xp, layout = reduced.backend, reduced.backend.xp, reduced.layout
         gamma, stiffness = reduced.complement.axes.squares[..., None], reduced.stiffness
-        excess = xp.sort(backend.ravel(stiffness / gamma), axis=-1)
-        median = xp.minimum(excess[:, excess.shape[-1] // 2], reduced.most)
+        median = reduced.median
         self._balance = xp.sqrt((1 + median[:, None, None] * gamma) / (1 + stiffness))[:, None, ...]
-        self.greatest_damping = reduced.damping + reduced.least + excess[:, -1]
 
         radial = layout.with_inputs(1)
         dampings = reduced.by_part(reduced.least + median, reduced.damping, radial)
@@ -159,9 +175,13 @@ class _Balanced:
             left = 1 / (1 + backend.vecdot(pull, eased))  # the share of b's damping that remains
             self._follow = ((reduced.gain * left[..., None]) * eased)[:, None, ...]
             dampings[:, radial.span("b")] *= xp.mean(left, axis=-1, keepdims=True)
-        core = reduced.entries
-        core = Entries(backend, layout, core.tables, core.s, core.U, core.a, core.precision)
-        self.white = Preconditioner(core, reduced.least + median, dampings)
+        self.white: Callable[[Array], Array]
+        if many_outputs(layout):
+            self.white, self.block = reduced.model(), None
+        else:
+            self.white = Preconditioner(reduced.own_entries, reduced.least + median, dampings)
+            greatest = reduced.damping + reduced.least + reduced.excess[:, -1]
+            self.block = functools.partial(self.white.radial_block, greatest)
 
     def __call__(self, V: Array) -> Array:
         reduced, complement, follow = self._reduced, self._reduced.complement, self._follow

@@ -2,7 +2,19 @@
 
 from ._causes import explain
 from ._entries import Entries
+from ._inverse import WhiteInverse
+from ._layers import Coloured, LayerModel
 from ._matrix import White, check_solvable, survey
 from ._preconditioner import Preconditioner
 
-__all__ = ["Entries", "Preconditioner", "White", "check_solvable", "explain", "survey"]
+__all__ = [
+    "Coloured",
+    "Entries",
+    "LayerModel",
+    "Preconditioner",
+    "White",
+    "WhiteInverse",
+    "check_solvable",
+    "explain",
+    "survey",
+]

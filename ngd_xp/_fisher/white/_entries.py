@@ -38,9 +38,9 @@ class Entries:
         self.C = self.K * self.table(spec.T11)  # acts on each direction that no unit sees
         self.across = backend.diagonal(self.C)
 
-    def along(self, U: Array) -> "Entries":
-        """The entries in other coordinates, in which the directions are `U`."""
-        layout = self.layout.with_inputs(U.shape[-1])
+    def along(self, U: Array, layout: Layout | None = None) -> "Entries":
+        """The entries in other coordinates, in which the directions are `U`, or for other parts."""
+        layout = (layout or self.layout).with_inputs(U.shape[-1])
         return Entries(self.backend, layout, self.tables, self.s, U, self.a, self.precision)
 
     def table(self, which: int) -> Array:
@@ -48,6 +48,13 @@ class Entries:
 
     def moment(self, which: int) -> Array:
         return self.tables.units[..., which]
+
+    def outputs_moment(self) -> Array:
+        """The second moment of the units' outputs and a constant 1, (B, m + 1, m + 1)."""
+        m, means = self.layout.m, self.moment(spec.F)
+        moment = self.backend.zeros((self.layout.count, m + 1, m + 1)) + 1
+        moment[:, :m, :m], moment[:, :m, m], moment[:, m, :m] = self.table(spec.T00), means, means
+        return moment
 
     def _weights_by_weights(self, rows: slice, columns: slice) -> Array:
         xp = self.backend.xp
@@ -120,8 +127,9 @@ class Entries:
         check_size(
             f"The dense core for m = {layout.m} units",
             (*layout.batch, layout.d, layout.d),
-            "Use fewer units or a smaller batch. Products need no dense core, nor do solves with "
-            'method="auto" or "cg".',
+            "Use estimate_trace, estimate_logdet or extreme_eigenvalues; a Cramér-Rao bound is "
+            "fisher(net).inverse().estimate_trace() over the number of examples. Products need no "
+            'dense core, nor do solves with method="auto" or "cg".',
         )
         arrays = (*self.tables, self.s, self.U, self.a, self.precision)
         dense = self.backend.compiled_core(arrays, layout.starts, layout.d)

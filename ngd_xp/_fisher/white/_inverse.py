@@ -1,15 +1,18 @@
 """The inverse of the damped matrix, which is split as the matrix is."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import replace
 
 from ..._backend import Array, spec
 from ..._checks import Pending
-from ..._linalg import DOUBTFUL, Basis, ConjugateGradients, Factor
+from ..._linalg import DOUBTFUL, Basis, ConjugateGradients, Factor, Probing
 from ..._network import Perceptron
-from ..._operators import Core, Covariance, Iteration, Solver, Split
+from ..._operators import Core, Covariance, Iteration, Solver, Split, many_outputs
 from ..._status import Cause
 from ._causes import explain
 from ._entries import Entries
+from ._layers import LayerModel
 from ._preconditioner import Preconditioner
 
 _DOUBTFUL_FLOAT32 = 1e-6  # where the n-sized products are rounded to float32
@@ -51,16 +54,22 @@ class DampedCore(Core):
         product += self.damping[:, None, None] * V
         return product
 
+    def model(self) -> LayerModel:
+        return LayerModel(self._entries, self.damping)
+
     def iteration(self) -> Iteration:
         backend, xp, layout, entries = self.backend, self.backend.xp, self.layout, self._entries
-        model, damping = Preconditioner(entries, self.damping), self.damping[:, None]
+        radial = None if many_outputs(layout) else Preconditioner(entries, self.damping)
+        model, damping = radial or self.model(), self.damping[:, None]
         # No eigenvalue exceeds the sum of the greatest ones of the diagonal blocks.
         along = xp.linalg.diagonal(entries.K) * entries.moment(spec.GGZZ)
         along = along * backend.unit_scale(entries.across + damping) ** 2
-        norm = xp.sum(along, axis=-1) + layout.m * (layout.p + 2) + layout.p
+        norm = xp.sum(along, axis=-1) + 3 * layout.m + 1
         scale = backend.unit_scale(entries.sizes + damping)
         cg = ConjugateGradients(backend, self.times, model, scale, norm + entries.cancellation())
-        return Iteration(cg, functools.partial(model.radial_block, self.damping))
+        return Iteration(
+            cg, functools.partial(radial.radial_block, self.damping) if radial else None
+        )
 
     def why(self, index: int, singular: bool) -> Cause:
         cause = explain(self._net, self._entries, self.damping, index, singular)
@@ -94,9 +103,17 @@ class WhiteInverse(Split, Covariance):
         return self.apply(V, self._solver.factor().colour, outside)
 
     def trace(self) -> Array:
-        core, *outside = (factor.inverse_trace() for factor in self.factors())
-        return core + self.copies * sum(outside)
+        return self._solver.factor().inverse_trace() + self._off_the_span(Factor.inverse_trace)
 
     def logdet(self) -> Array:
-        core, *outside = (factor.logdet() for factor in self.factors())
-        return -core - self.copies * sum(outside)
+        return -self._solver.factor().logdet() - self._off_the_span(Factor.logdet)
+
+    def _off_the_span(self, each: Callable[[Factor], Array]) -> Array:
+        return sum(map(each, self._outside), self.backend.zeros((self.layout.count,))) * self.copies
+
+    def estimate_trace(self, probing: Probing) -> tuple[Array, Array]:
+        known = self._off_the_span(Factor.inverse_trace)
+        return replace(probing, size=self.inner.d).trace(self._solver.roughly, known)
+
+    def estimate_logdet(self, probing: Probing) -> tuple[Array, Array]:
+        return self._solver.estimate_logdet(probing, self._off_the_span(Factor.logdet))

@@ -9,7 +9,7 @@ from ..._backend import Array, spec
 from ..._checks import Pending, check_memory, fits
 from ..._linalg import Basis, span_of, square_root
 from ..._network import Layout, Perceptron
-from ..._operators import Index, Information, Method, Solver, Split
+from ..._operators import Index, Information, Method, Solver, Split, many_outputs
 from ..._status import SOUND, Cause, Code, Status
 from ..._tables import LARGEST, coefficient_tables
 from ._entries import Entries
@@ -75,10 +75,20 @@ class White(Split, Information):
     def dense(self) -> Array:
         return self.whole().dense()
 
+    def on(self, net: Perceptron) -> "White":
+        entries = self.entries.along(self.entries.U, net.layout)
+        return White(net, entries, self.basis if "W" in net.layout.trained else None)
+
+    def kronecker(self, part: str, bias: bool) -> tuple[Array, Array]:
+        entries, layout, eye = self.entries, self.layout, self.backend.eye
+        if part == "W":
+            return entries.C, eye(layout.n + bias)
+        size = layout.m + bias
+        return entries.outputs_moment()[:, :size, :size], eye(layout.p) * entries.precision
+
     def damped(
         self, damping: Array, method: Method, vectors: int, pending: Pending | None
     ) -> tuple[WhiteInverse, Status]:
-        """With no `pending` nothing is judged, and products are only sure to be finite."""
         core = DampedCore(self.net, self.entries, self.basis, damping, pending)
         solver = Solver(core, method, pending)
         return WhiteInverse(self.net, self.basis, solver), solver.prepare(vectors)
@@ -94,7 +104,7 @@ def check_solvable(layout: Layout) -> None:
     """Raise at once the `TooLargeError` that a solve with `method="auto"` would come to."""
     _check_tables(layout)
     order = layout.with_inputs(min(layout.n, layout.m)).d
-    if not fits((layout.count, order, order)):
+    if not fits((layout.count, order, order)) and not many_outputs(layout):
         check_preconditioner(layout)
 
 
@@ -119,7 +129,7 @@ def survey(
         sizes, gain = xp.maximum(norms, xp.abs(b)), (1 + squares * a * a) * precision
         if degree:
             gain = gain * (1 + (3 + 3 * sizes[..., None]) ** (2 * degree) / _HEADROOM)
-        held = (gain < limit) & (precision > 1 / limit)
+        held = (gain < limit) & ((precision > 1 / limit) | xp.isinf(noise_std))
         near, is_held, *answers = pending.settle(sizes <= LARGEST, held, *questions)
         if near and is_held:
             return answers

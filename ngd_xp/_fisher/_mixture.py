@@ -1,0 +1,80 @@
+"""The Fisher matrix for a mixture of Gaussian inputs: the weighted sum of the components'."""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+from .._backend import Array
+from .._checks import Pending
+from .._inputs import Gaussian, Mixture
+from .._network import Perceptron
+from .._operators import Covariance, Index, Information, Method, System, in_memory
+from .._status import Status
+from ._whole import Whole
+from .white import White
+
+
+class MixtureMatrix(Information):
+    def __init__(
+        self, net: Perceptron, noise_std: Array, inputs: Mixture, terms: list[Information]
+    ) -> None:
+        self.net, self._noise_std, self._inputs, self._terms = net, noise_std, inputs, terms
+
+    def _sum(self, each: Callable[[Information], Array]) -> Array:
+        pairs = zip(self._inputs.weights, self._terms, strict=True)
+        return sum(weight * each(term) for weight, term in pairs)
+
+    def exactly(self, V: Array) -> Array:
+        return self._sum(lambda term: term.exactly(V))
+
+    def times(self, V: Array) -> Array:
+        return in_memory(self.backend, self.exactly, V)
+
+    def diagonal(self) -> Array:
+        return self._sum(lambda term: term.diagonal())
+
+    def block(self, i: Index, j: Index) -> Array:
+        return self._sum(lambda term: term.block(i, j))
+
+    def dense(self) -> Array:
+        return self._sum(lambda term: term.dense())
+
+    def eigenvalues(self) -> Array:
+        return self.backend.at_least(System.eigenvalues(self), 0.0)
+
+    def kronecker(self, part: str, bias: bool) -> tuple[Array, Array]:
+        units, columns = zip(*(term.kronecker(part, bias) for term in self._terms), strict=True)
+        weights = self._inputs.weights
+        first, second = (
+            sum(weight * x for weight, x in zip(weights, factors, strict=True))
+            for factors in (units, columns)
+        )
+        return first, second
+
+    @property
+    def normals(self) -> int:
+        return sum(term.normals for term in self._terms)
+
+    def colour(self, V: Array) -> Array:
+        ends = itertools.accumulate(term.normals for term in self._terms)
+        return sum(
+            weight**0.5 * term.colour(V[..., end - term.normals : end])
+            for weight, term, end in zip(self._inputs.weights, self._terms, ends, strict=True)
+        )
+
+    def on(self, net: Perceptron) -> "MixtureMatrix":
+        terms = [term.on(net) for term in self._terms]
+        return MixtureMatrix(net, self._noise_std, self._inputs, terms)
+
+    @functools.cached_property
+    def _pooled(self) -> Gaussian:
+        return self._inputs.pooled(self.net)
+
+    @functools.cached_property
+    def _white(self) -> White:
+        return White.of(self._pooled.whiten(self.net)[0], self._noise_std, Pending(self.backend))
+
+    def damped(
+        self, damping: Array, method: Method, vectors: int, pending: Pending | None
+    ) -> tuple[Covariance, Status]:
+        return Whole(self, self._pooled, self._white, damping).inverse(method, vectors, pending)

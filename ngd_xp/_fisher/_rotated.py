@@ -1,0 +1,109 @@
+"""The Fisher matrix for a full precision Λ of the outputs.
+
+Turning the outputs onto the eigenvectors of Λ makes it diagonal. That is an orthogonal change of
+a and c, so it leaves the damping, the trace and the spectrum as they are.
+"""
+
+from .._backend import Array
+from .._checks import Pending
+from .._linalg import Probing
+from .._network import Parts, Perceptron
+from .._operators import Covariance, Information, Method, require_damping
+from .._status import Cause, Status
+
+_BLIND = Cause("noise_precision is singular, so some change of a or c has no effect")
+
+
+def turned(net: Perceptron, Q: Array) -> Perceptron:
+    """The network whose outputs are those of `net` along the columns of Q."""
+    a, c = (net.backend.cast(x) @ Q for x in (net.parts.a, net.parts.c))
+    return net.with_parts(net.parts._replace(a=a, c=c), net.dtype)
+
+
+class Rotated(Covariance):
+    """`inner` belongs to ``turned(net, Q)``."""
+
+    def __init__(self, net: Perceptron, inner: Covariance, Q: Array) -> None:
+        self.net, self._inner, self._Q = net, inner, Q
+
+    def _turn(self, V: Array, Q: Array) -> Array:
+        backend, parts = self.backend, self.layout.split(self.backend, V)
+        for name in parts.keys() & {"a", "c"}:
+            parts[name] = backend.cast(backend.cast(parts[name]) @ Q, V.dtype)
+        return self.layout.join(backend, Parts(*map(parts.get, Parts._fields)))
+
+    @property
+    def chunks(self) -> tuple[int, ...] | None:
+        return self._inner.chunks
+
+    @property
+    def normals(self) -> int:
+        return self._inner.normals
+
+    def times(self, V: Array) -> Array:
+        return self._turn(self._inner.times(self._turn(V, self._Q)), self._Q.mT)
+
+    def exactly(self, V: Array) -> Array:
+        product = self._inner.exactly(self._turn(V, self._Q))
+        return self._turn(self.backend.gather(product), self._Q.mT)
+
+    def colour(self, V: Array) -> Array:
+        return self._turn(self._inner.colour(V), self._Q.mT)
+
+    def dense(self) -> Array:
+        return self._turn(self._turn(self._inner.dense(), self._Q.mT).mT, self._Q.mT)
+
+    def diagonal(self) -> Array:
+        backend, layout = self.backend, self.layout
+        parts = layout.split(backend, self._inner.diagonal())
+        for name in parts.keys() & {"a", "c"}:
+            parts[name] = backend.reshape(
+                backend.diagonal(self.block(name, name)), parts[name].shape
+            )
+        return layout.join(backend, Parts(*map(parts.get, Parts._fields)))
+
+    def trace(self) -> Array:
+        return self._inner.trace()
+
+    def logdet(self) -> Array:
+        return self._inner.logdet()
+
+    def eigenvalues(self) -> Array:
+        return self._inner.eigenvalues()
+
+    def estimate_trace(self, probing: Probing) -> tuple[Array, Array]:
+        return self._inner.estimate_trace(probing)
+
+    def estimate_logdet(self, probing: Probing) -> tuple[Array, Array]:
+        return self._inner.estimate_logdet(probing)
+
+
+class RotatedMatrix(Rotated, Information):
+    _inner: Information
+    logdet, estimate_logdet = Information.logdet, Information.estimate_logdet
+
+    def __init__(self, net: Perceptron, inner: Information, Q: Array, noise_std: Array) -> None:
+        super().__init__(net, inner, Q)
+        self._noise_std = noise_std
+
+    def diagonal(self) -> Array:
+        """Within a unit's a, and within c, the inner matrix is diagonal."""
+        return self._turn(self._inner.diagonal(), self._Q.mT**2)
+
+    def kronecker(self, part: str, bias: bool) -> tuple[Array, Array]:
+        units, columns = self._inner.kronecker(part, bias)
+        return units, self._Q @ columns @ self._Q.mT if part == "a" else columns
+
+    def on(self, net: Perceptron) -> "RotatedMatrix":
+        return RotatedMatrix(net, self._inner.on(turned(net, self._Q)), self._Q, self._noise_std)
+
+    def _blind(self) -> Cause | None:
+        return None if self.backend.holds(self.backend.xp.isfinite(self._noise_std)) else _BLIND
+
+    def damped(
+        self, damping: Array, method: Method, vectors: int, pending: Pending | None
+    ) -> tuple[Covariance, Status]:
+        if pending and {"a", "c"} & set(self.layout.trained):
+            require_damping(self, damping, pending, self._blind)
+        inverse, status = self._inner.damped(damping, method, vectors, pending)
+        return Rotated(self.net, inverse, self._Q), status

@@ -1,0 +1,25 @@
+"""A full precision Λ of the outputs, as independent noise along its eigenvectors."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend import Array
+from .._checks import Pending, as_floats
+from ._semidefinite import rounding, semidefinite_root, symmetric
+
+
+def noise_axes(precision: Any, p: int, pending: Pending) -> tuple[Array, Array]:
+    """Orthonormal columns Q and σ with Λ = Q diag(σ⁻²) Qᵀ. σ is infinite where Λ is singular."""
+    backend, xp, name = pending.backend, pending.backend.xp, "noise_precision"
+    precision = as_floats(name, precision, backend, xp.float64)
+    if tuple(precision.shape) != (p, p):
+        raise ValueError(
+            f"{name} must have shape {(p, p)}, with a row for each output; got shape "
+            f"{tuple(precision.shape)}. For independent noise pass noise_std."
+        )
+    allowed = rounding(pending, precision.dtype)
+    root = semidefinite_root(name, symmetric(name, precision, pending), allowed, pending)
+    Q, roots, _ = xp.linalg.svd(root)
+    with np.errstate(all="ignore"):
+        return Q, 1 / (roots * backend.cast(xp.flip(xp.any(root != 0, axis=0))))
