@@ -1,6 +1,7 @@
 """The losses, as functions of the network's outputs f and the targets z, both (B, N, p)."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from .. import _activations
@@ -106,11 +107,12 @@ def curvature_root(loss: int, backend: Backend, f: Array) -> Array:
     return (slope if loss == spec.BRIER else xp.sqrt(slope))[..., None] * eye
 
 
-def curvature_times(loss: int, backend: Backend, f: Array, v: Array) -> Array:
-    """S·v, for changes v of the outputs."""
+def curvature_product(loss: int, backend: Backend, f: Array) -> Callable[[Array], Array]:
+    """v ↦ S·v, for changes v of the outputs."""
+    if loss == spec.SQUARED:
+        return lambda v: v
     if loss == spec.SOFTMAX:
         chances = backend.xp.exp(_log_softmax(backend, f))
-        return chances * (v - backend.xp.sum(chances * v, axis=-1, keepdims=True))
-    if loss == spec.SQUARED:
-        return v
-    return v * _sigmoid_slope(backend, f) ** (2 if loss == spec.BRIER else 1)
+        return lambda v: chances * (v - backend.xp.sum(chances * v, axis=-1, keepdims=True))
+    gain = _sigmoid_slope(backend, f) ** (2 if loss == spec.BRIER else 1)
+    return lambda v: v * gain

@@ -1,6 +1,7 @@
-"""A network linearised on a table: the data's own Fisher, or Gauss-Newton, matrix."""
+"""A network linearised on a table: its Jacobian, and the data's own Fisher matrix."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,37 +13,48 @@ from ._layout import Layout, Parts
 
 _ENTRIES_AT_ONCE = 2**18  # of J, so that a slab is still in cache when it is multiplied
 _LEAST_SLAB = 256
+_MANY_OUTPUTS = 4  # from so many on, H is quicker without J
 
 
 class Tangent:
-    """H, the weighted mean of JᵀSJ over examples that are in memory. It holds O(Nm) numbers."""
+    """H, the weighted mean of JᵀSJ over examples that are in memory. It holds O(Nm) numbers.
+
+    Its arrays have the examples last, which makes every loop a long one.
+    """
 
     def __init__(self, data: Data, parts: Parts, activation: AnyActivation, layout: Layout) -> None:
         backend = self.backend = data.backend
         parts = Parts(*(backend.cast(part, data.x.dtype) for part in parts))
         passed = forward(parts, activation, backend, data.x, data.fixed, slopes=True)
-        self._slope, self._hidden, self._output = passed
-        self._x, self._a, self._loss, self.layout = data.x, parts.a, data.loss, layout
+        self._slope, self._hidden, self._output = (backend.copy(x.mT, x.dtype) for x in passed)
+        self._x, self._a, self._loss, self.layout = data.x.mT, parts.a, data.loss, layout
         weights = backend.xp.ones_like(data.x[..., :1]) if data.weights is None else data.weights
-        self._shares = weights / data.rows
+        self._shares, self.rows = weights.mT / data.rows, data.rows
 
-    def columns(self, rows: slice = slice(None)) -> Array:
-        """Float64 columns, (B, d, p·N), whose outer products add up to these rows' share of H."""
+    def _slab(self, x: Array, rows: slice) -> Array:
+        return self.backend.copy(x[..., rows], self.backend.xp.float64)
+
+    def _root(self, rows: slice) -> Array:
+        """R with RRᵀ = S times the example's share, (B, p, p, N)."""
+        backend, xp = self.backend, self.backend.xp
+        root = _losses.curvature_root(self._loss, backend, self._output[..., rows].mT)
+        root = backend.copy(xp.permute_dims(root, (0, 3, 2, 1)), xp.float64)
+        return root * xp.sqrt(self._slab(self._shares, rows))[:, None, ...]
+
+    def columns(self, rows: slice = slice(None), mixes: Array = None) -> Array:
+        """Float64 columns, (B, d, p·N), whose outer products add up to these rows' share of H.
+
+        With `mixes`, (B, p, p, N), they are the gradients of those combinations of the outputs.
+        """
         backend, xp, layout = self.backend, self.backend.xp, self.layout
-
-        def across(x: Array) -> Array:  # with the examples last, every loop is a long one
-            return backend.copy(xp.moveaxis(x[:, rows, ...], 1, -1), xp.float64)
-
-        root = _losses.curvature_root(self._loss, backend, self._output[:, rows, :])
-        root = backend.cast(xp.permute_dims(root, (0, 3, 2, 1)))  # output, column, example
-        root = root * xp.sqrt(across(self._shares))[:, None, ...]
+        root = self._root(rows) if mixes is None else mixes
         count, size = layout.count, layout.p * root.shape[-1]
         delta = outer(backend.cast(self._a), xp.reshape(root, (count, layout.p, size)))
         delta = xp.reshape(delta, (count, layout.m, *root.shape[2:]))
-        delta *= across(self._slope)[:, :, None, :]
+        delta *= self._slope[:, :, None, rows]
         makers = {
-            "W": lambda: delta[:, :, None, ...] * across(self._x)[:, None, :, None, :],
-            "a": lambda: across(self._hidden)[:, :, None, None, :] * root[:, None, ...],
+            "W": lambda: delta[:, :, None, ...] * self._slab(self._x, rows)[:, None, :, None, :],
+            "a": lambda: self._hidden[:, :, None, None, rows] * root[:, None, ...],
             "b": lambda: delta,
             "c": lambda: root,
         }
@@ -53,29 +65,67 @@ class Tangent:
         layout = self.layout
         step = _ENTRIES_AT_ONCE // max(1, layout.count * layout.d)
         least = max(_LEAST_SLAB, layout.d) if layout.count < _LEAST_SLAB else 1
-        return slabs(self._x.shape[1], max(1, max(step, least) // layout.p))
+        return slabs(self.rows, max(1, max(step, least) // layout.p))
 
     @functools.cached_property
     def dense(self) -> Array:
-        """H in float64, (B, d, d), in O(Npd²)."""
+        """H in float64, (B, d, d), in O(Nd²)."""
+        if self.layout.p >= _MANY_OUTPUTS and "W" in self.layout.trained:
+            return self._by_layers()
         total = self.backend.zeros((self.layout.count, self.layout.d, self.layout.d))
         for rows in self.slabs():
             columns = self.columns(rows)
             total += self.backend.inner(columns, columns)
         return total
 
+    def _by_layers(self) -> Array:
+        """H, with the outputs summed first.
+
+        A layer's weight has the derivative (its unit's effect on f) × (its input), where a bias has
+        the input 1. So two layers' block is a sum of (effect·S·effect) × (input·input).
+        """
+        backend, xp, layout = self.backend, self.backend.xp, self.layout
+        count, n, m, p, a = layout.count, layout.n, layout.m, layout.p, backend.cast(self._a)
+        units, inputs = (m, p), (n + 1, m + 1)
+        blocks: dict[tuple[int, int], Array] = {(0, 0): 0.0, (0, 1): 0.0, (1, 1): 0.0}
+        step = max(_LEAST_SLAB // count, 1, _ENTRIES_AT_ONCE // (count * max(*units, *inputs) ** 2))
+        for rows in slabs(self.rows, step):
+            root = xp.permute_dims(self._root(rows), (0, 3, 1, 2))
+            effects = (a[:, None, ...] @ root) * self._slope[..., rows].mT[..., None], root
+            fed = [self._slab(x, rows) for x in (self._x, self._hidden)]
+            fed = [xp.concat([x, xp.ones_like(x[:, :1, :])], axis=1) for x in fed]
+            for i, j in blocks:
+                pairs = fed[i][:, :, None, :] * fed[j][:, None, :, :]
+                pairs = xp.reshape(pairs, (pairs.shape[0], -1, pairs.shape[-1]))
+                blocks[i, j] = blocks[i, j] + pairs @ backend.ravel(effects[i] @ effects[j].mT)
+        for (i, j), block in blocks.items():
+            block = xp.reshape(block, (count, inputs[i], inputs[j], units[i], units[j]))
+            block = xp.permute_dims(block, (0, 1, 3, 2, 4))
+            blocks[i, j] = xp.reshape(block, (count, inputs[i] * units[i], -1))
+        halves = [blocks[0, 0], blocks[0, 1]], [blocks[0, 1].mT, blocks[1, 1]]
+        H = xp.concat([xp.concat(half, axis=2) for half in halves], axis=1)
+        first, second = np.split(np.arange(H.shape[-1]), [(n + 1) * m])
+        places = Parts(first[:-m].reshape(n, m).T, second[:-p], first[-m:], second[-p:])
+        order = np.concat([getattr(places, name).ravel() for name in layout.trained])
+        order = backend.put(order, xp.int64)
+        return xp.take(xp.take(H, order, axis=1), order, axis=2)
+
     def _back(self, errors: Array) -> Array:
-        """Jᵀ times each of k sets of errors, (B, k, N, p), as float64 rows (B, k, d)."""
+        """Jᵀ times each of k sets of errors, (B, k, p, N), as float64 rows (B, k, d)."""
         backend, xp = self.backend, self.backend.xp
-        delta = outer(errors, self._a.mT[:, None, ...]) * self._slope[:, None, ...]
-        ones = xp.ones_like(self._shares).mT[:, None, ...]
+        delta = outer(self._a[:, None, ...], errors)
+        delta *= self._slope[:, None, ...]
         parts = Parts(
-            W=backend.matmul(delta.mT, self._x[:, None, ...]),
-            a=backend.matmul(self._hidden.mT[:, None, ...], errors),
-            b=backend.matmul(ones, delta)[..., 0, :],
-            c=backend.matmul(ones, errors)[..., 0, :],
+            W=backend.matmul(delta, self._x.mT[:, None, ...]),
+            a=backend.matmul(self._hidden[:, None, ...], errors.mT),
+            b=xp.sum(delta, axis=-1),
+            c=xp.sum(errors, axis=-1),
         )
         return backend.cast(self.layout.join(backend, parts))
+
+    @functools.cached_property
+    def _bend(self) -> Callable[[Array], Array]:
+        return _losses.curvature_product(self._loss, self.backend, self._output[:, None, ...].mT)
 
     def times(self, V: Array) -> Array:
         """The product of H with the rows of V, (B, k, d), in O(Nm(n + p)) a row."""
@@ -85,17 +135,17 @@ class Tangent:
             given[x] if x in given else backend.cast(backend.zeros((*V.shape[:2], *shape)), dtype)
             for x, shape in layout.shapes.items()
         )
-        change = backend.matmul(self._x[:, None, ...], dW.mT) + db[:, :, None, :]
+        change = backend.matmul(dW, self._x[:, None, ...])
+        change += db[..., None]
         change *= self._slope[:, None, ...]
-        change = change @ self._a[:, None, ...] + self._hidden[:, None, ...] @ da
-        change += dc[:, :, None, :]
-        bent = _losses.curvature_times(self._loss, backend, self._output[:, None, ...], change)
-        return self._back(bent * self._shares[:, None, ...])
+        change = self._a.mT[:, None, ...] @ change + da.mT @ self._hidden[:, None, ...]
+        change += dc[..., None]
+        return self._back(self._bend(change.mT).mT * self._shares[:, None, ...])
 
     def probes(self, count: int) -> Array:
         """Rows, (B, count, d), of covariance H. Their random signs are the same in every call."""
-        backend, xp, (rows, p) = self.backend, self.backend.xp, self._output.shape[1:]
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (count, rows, p, 1))
-        root = _losses.curvature_root(self._loss, backend, self._output)[:, None, ...]
-        errors = xp.sum(root * backend.put(signs, self._x.dtype), axis=-2)
+        backend, xp, (p, rows) = self.backend, self.backend.xp, self._output.shape[1:]
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (count, rows, 1, p))
+        root = _losses.curvature_root(self._loss, backend, self._output.mT)[:, None, ...]
+        errors = (backend.put(signs, self._x.dtype) @ root)[..., 0, :].mT
         return self._back(errors * xp.sqrt(self._shares)[:, None, ...])

@@ -9,12 +9,23 @@ from .._inputs import emphasised
 from .._linalg import ConjugateGradients, Factor
 from .._network import Evaluation, Perceptron, forward
 from .._objective import Table
+from ._ridge import Ridge
 
 _LEAST_CURVATURE = 1e-30
 # The data's matrix is formed if that takes few flops, or no more than an iteration would.
 _FEW_FLOPS, _SMALL = 4e9, 1000
 _TRACE = 1e-3
-_CG_TOL, _CG_STEPS, _PROBES = 0.05, 40, 2
+
+
+class Effort(NamedTuple):
+    """Where conjugate gradients stop, and how many random probes estimate γ."""
+
+    tol: float
+    steps: int
+    probes: int
+
+
+_FULL = Effort(0.05, 40, 2)
 
 
 class Step(NamedTuple):
@@ -52,38 +63,42 @@ class Newton:
         scale = xp.sqrt(sizes / wanted / gain[:, None])[:, None, :]
         return lambda V: backend.cast(solve(V * scale)) * scale, wanted
 
-    def _with_probes(self, solve: Callable[[Array], Array], gradient: Array, count: bool) -> Step:
+    def _with_probes(self, solve: Callable[[Array], Array], gradient: Array, count: int) -> Step:
         xp, V = self.backend.xp, gradient[:, None, :]
         if not count:
             return Step(solve(V)[:, 0, :])
-        V = xp.concat([V, self.objective.tangent(self.net).probes(_PROBES)], axis=1)
+        V = xp.concat([V, self.objective.tangent(self.net).probes(count)], axis=1)
         X = solve(V)
-        return Step(X[:, 0, :], xp.sum(V[:, 1:, :] * X[:, 1:, :], axis=(1, 2)) / _PROBES)
+        return Step(X[:, 0, :], xp.sum(V[:, 1:, :] * X[:, 1:, :], axis=(1, 2)) / count)
 
     def by_fisher(self, gradient: Array, damping: Array, ridge: Array, count: bool) -> Step:
-        solve, _ = self._sample_free(damping, ridge, 1 + _PROBES * count)
-        return self._with_probes(solve, gradient, count)
+        probes = _FULL.probes * count
+        return self._with_probes(self._sample_free(damping, ridge, 1 + probes)[0], gradient, probes)
 
     def by_data(self, gradient: Array, damping: Array, ridge: Array, count: bool) -> Step:
-        tangent = self.objective.tangent(self.net)
-        backend, xp, layout = self.backend, self.backend.xp, self.net.layout
-        ridge = 0 * gradient if ridge is None else ridge
-        d, diagonal = layout.d, ridge + damping[:, None]
+        layout, ridge = self.net.layout, 0 * gradient if ridge is None else ridge
+        d = layout.d
         flops = (self.objective.rows * layout.p + 3 * d) * d * d
-        if (flops <= _FEW_FLOPS or layout.p * d <= _SMALL) and fits((layout.count, d, d)):
-            H = tangent.dense + ridge[:, None, :] * backend.eye(d)
-            factor = Factor.of(backend, H, xp.linalg.diagonal(H), damping, 1)
-            change = factor.solve(gradient[:, None, :])[:, 0, :]
-            if not count:
-                return Step(change)
-            # λ belongs to the search, and not to the model. A trace of it keeps the factor sound.
-            trace = _TRACE * damping
-            root = Factor.of(backend, H, xp.linalg.diagonal(H), trace, 1).root
-            return Step(
-                change, d - backend.vecdot(backend.vecdot(root, root), ridge + trace[:, None])
-            )
+        if not ((flops <= _FEW_FLOPS or layout.p * d <= _SMALL) and fits((layout.count, d, d))):
+            return self.by_iteration(gradient, damping, ridge, count)
+        change = self.by_factor(gradient, damping, ridge, False).change
+        if not count:
+            return Step(change)
+        # λ belongs to the search, and not to the model. A trace of it keeps the factor sound.
+        model = Ridge(self.objective.tangent(self.net), ridge + _TRACE * damping[:, None])
+        return Step(change, model.determined())
 
-        precondition, sizes = self._sample_free(damping, ridge, _CG_STEPS * (1 + _PROBES * count))
+    def by_factor(self, gradient: Array, damping: Array, ridge: Array, count: bool) -> Step:
+        matrix = Ridge(self.objective.tangent(self.net), ridge + damping[:, None])
+        change = matrix.solve(gradient[:, None, :])[:, 0, :]
+        return Step(change, matrix.determined() if count else None)
+
+    def by_iteration(
+        self, gradient: Array, damping: Array, ridge: Array, count: bool, effort: Effort = _FULL
+    ) -> Step:
+        backend, tangent = self.backend, self.objective.tangent(self.net)
+        diagonal, probes = ridge + damping[:, None], effort.probes * count
+        precondition, sizes = self._sample_free(damping, ridge, effort.steps * (1 + probes))
         iteration = ConjugateGradients(
             backend,
             lambda V: tangent.times(V) + diagonal[:, None, :] * V,
@@ -93,7 +108,7 @@ class Newton:
         )
         # Every iterate points downhill, and the loss judges it.
         return self._with_probes(
-            lambda V: iteration.solve(V, _CG_TOL, _CG_STEPS, strict=True).x, gradient, count
+            lambda V: iteration.solve(V, effort.tol, effort.steps, strict=True).x, gradient, probes
         )
 
 

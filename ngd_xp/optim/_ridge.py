@@ -1,0 +1,54 @@
+"""The data's own matrix plus a positive diagonal, factored in the smaller of its two forms."""
+
+from .._backend import Array, Backend
+from .._linalg import Factor
+from .._network import Tangent
+
+_LEAF = 64
+_MOST_GAIN = 1e7  # of H over D. The second form magnifies rounding by as much.
+
+
+def _inverted(backend: Backend, L: Array) -> Array:
+    """The inverse of lower triangles, by halves, so that nearly all the work is products."""
+    xp, half = backend.xp, L.shape[-1] // 2
+    if L.shape[-1] <= _LEAF:
+        return backend.sweep(L, xp.ones_like(L[:, 0, :]), backend.eye(L.shape[-1]), True, False).mT
+    inverse = xp.zeros_like(L)
+    inverse[:, :half, :half] = top = _inverted(backend, L[:, :half, :half])
+    inverse[:, half:, half:] = rest = _inverted(backend, L[:, half:, half:])
+    inverse[:, half:, :half] = -(rest @ (L[:, half:, :half] @ top))
+    return inverse
+
+
+class Ridge:
+    """H + D, for H = CCᵀ and D = diag(`diagonal`).
+
+    With fewer columns in C than parameters, it factors I + CᵀD⁻¹C, by Woodbury's identity.
+    """
+
+    def __init__(self, tangent: Tangent, diagonal: Array) -> None:
+        backend, xp, layout = tangent.backend, tangent.backend.xp, tangent.layout
+        self._backend, self._diagonal, self._columns = backend, diagonal, None
+        if tangent.rows * layout.p < layout.d:
+            columns = tangent.columns()
+            columns *= diagonal[..., None] ** -0.5
+            A, added = backend.inner(columns.mT, columns.mT), xp.ones_like(columns[:, 0, :])
+            if backend.holds(xp.linalg.diagonal(A) < _MOST_GAIN):
+                self._columns = columns
+        if self._columns is None:
+            A, added = tangent.dense, diagonal
+        A, self._added = A + added[:, None, :] * backend.eye(A.shape[-1]), added
+        self._factor = Factor.of(backend, A, xp.linalg.diagonal(A), 0 * added[:, 0], 1)
+
+    def solve(self, V: Array) -> Array:
+        if self._columns is None:
+            return self._factor.solve(V)
+        scale = self._diagonal[:, None, :] ** -0.5
+        V = V * scale
+        return (V - self._factor.solve(V @ self._columns) @ self._columns.mT) * scale
+
+    def determined(self) -> Array:
+        """γ = Tr H(H + D)⁻¹, (B,)."""
+        xp, inverse = self._backend.xp, _inverted(self._backend, self._factor.L)
+        diagonal = xp.sum(inverse * inverse, axis=1) * self._factor.scale**2
+        return xp.sum(1 - self._added * diagonal, axis=-1)
