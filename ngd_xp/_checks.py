@@ -81,7 +81,8 @@ def _host_array(name: str, value: Any) -> Array:
     # Left to itself, pandas boxes every entry of a frame whose columns differ in type.
     types = getattr(value, "dtypes", ()) if getattr(value, "ndim", 0) == 2 else ()
     if len(types) and all(getattr(each, "kind", "O") in "biuf" for each in types):
-        value = value.astype(np.float64)
+        narrow = all(each.kind == "b" or (each.kind, each.itemsize) == ("f", 4) for each in types)
+        value = value.astype(np.float32 if narrow else np.float64)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -132,13 +133,16 @@ def as_floats(
 ) -> Array:
     """`value` as a finite float32 or float64 array of `backend`. It may share memory with `value`.
 
-    An array keeps its floating dtype. Numbers, lists and data frames take `dtype`. The check that
-    it is finite is left in `pending`, if that is given. A Dask array is computed, unless `lazy`.
+    An array keeps its floating dtype. Numbers and lists take `dtype`, and so does a data frame
+    unless that would round it. The check that it is finite is left in `pending`, if that is given.
+    A Dask array is computed, unless `lazy`.
     """
     home, xp = backend_of(value), backend.xp
     if home is None:
+        array = _host_array(name, value)
+        typed = hasattr(value, "__array__") and not isinstance(value, np.generic)
         with np.errstate(over="ignore"):
-            array = backend.put(_host_array(name, value), dtype)
+            array = backend.put(array, xp.float64 if typed and array.itemsize == 8 else dtype)
     elif home != backend:
         raise TypeError(
             f"{name} is an array of {'dask' if sharded(value) else home}, but the network's arrays "

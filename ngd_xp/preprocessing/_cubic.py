@@ -11,10 +11,7 @@ where the least slope, 1 − 3b − a²/3b, is at least `_LEAST_SLOPE`.
 
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-Floats = NDArray[np.float64]
+from .._backend import Array, Backend
 
 # A smaller slope matches more moments, but tears the bulk of heavy-tailed data apart.
 _LEAST_SLOPE = 0.25
@@ -26,49 +23,50 @@ _BISECTIONS = 50
 class Inverse(NamedTuple):
     """u = centre + width·sinh(asinh(gain·z + shift)/3) solves q(u) = z·std(q)."""
 
-    centre: Floats
-    width: Floats
-    gain: Floats
-    shift: Floats
+    centre: Array
+    width: Array
+    gain: Array
+    shift: Array
 
 
-def _quadratic_term(b: Floats, skewness: Floats) -> tuple[Floats, NDArray[np.bool_]]:
+def _quadratic_term(backend: Backend, b: Array, skewness: Array) -> tuple[Array, Array]:
     """The allowed a ≥ 0 that comes nearest to this skewness, and whether it falls short.
 
     In s = a/std(q), the skewness is Ps − Qs³, so s is the least root of a cubic.
     """
-    rest = 1 + 6 * b * b
+    xp, rest = backend.xp, 1 + 6 * b * b
     P = (6 + 36 * b + 108 * b * b) / rest
-    top = np.sqrt(P / (3 * (2 * P - 8)))
-    s = 2 * top * np.sin(np.arcsin(np.minimum(1.5 * skewness / (P * top), 1)) / 3)
+    top = xp.sqrt(P / (3 * (2 * P - 8)))
+    s = 2 * top * xp.sin(xp.asin(backend.at_most(1.5 * skewness / (P * top), 1.0)) / 3)
     most_square = 3 * b * (1 - _LEAST_SLOPE - 3 * b)
-    most = np.sqrt(most_square / (rest + 2 * most_square))
-    allowed = np.minimum(s, most)
-    return allowed * np.sqrt(rest / (1 - 2 * allowed * allowed)), s > most
+    most = xp.sqrt(most_square / (rest + 2 * most_square))
+    allowed = xp.minimum(s, most)
+    return allowed * xp.sqrt(rest / (1 - 2 * allowed * allowed)), s > most
 
 
-def _variance(a: Floats, b: Floats) -> Floats:
+def _variance(a: Array, b: Array) -> Array:
     return 1 + 2 * a * a + 6 * b * b
 
 
-def _excess_kurtosis(a: Floats, b: Floats) -> Floats:
+def _excess_kurtosis(a: Array, b: Array) -> Array:
     from_b = b * (1 + b * (9 + b * (54 + 135 * b)))
     from_a = 2 * a * a * (1 + a * a + b * (12 + 45 * b))
     return 24 * (from_b + from_a) / _variance(a, b) ** 2
 
 
-def fit(skewness: Floats, excess_kurtosis: Floats) -> Inverse:
+def fit(backend: Backend, skewness: Array, excess_kurtosis: Array) -> Inverse:
     """The cubic with the least b that reaches both moments, or else the greatest b."""
-    low, b = np.full_like(skewness, _LEAST_B), np.full_like(skewness, _MOST_B)
+    xp = backend.xp
+    low, b = xp.full_like(skewness, _LEAST_B), xp.full_like(skewness, _MOST_B)
     for _ in range(_BISECTIONS):
         middle = (low + b) / 2
-        a, short = _quadratic_term(middle, np.abs(skewness))
+        a, short = _quadratic_term(backend, middle, xp.abs(skewness))
         short |= _excess_kurtosis(a, middle) < excess_kurtosis
-        low, b = np.where(short, middle, low), np.where(short, b, middle)
-    a = np.sign(skewness) * _quadratic_term(b, np.abs(skewness))[0]
+        low, b = xp.where(short, middle, low), xp.where(short, b, middle)
+    a = xp.sign(skewness) * _quadratic_term(backend, b, xp.abs(skewness))[0]
     centre = -a / (3 * b)  # the inflection, about which q is b·v³ + slope·v + level
     slope = 1 - 3 * b + a * centre
     level = centre + a * (centre**2 - 1) + b * centre * (centre**2 - 3)
-    width = 2 * np.sqrt(slope / (3 * b))
+    width = 2 * xp.sqrt(slope / (3 * b))
     scale = 3 / (slope * width)
-    return Inverse(centre, width, scale * np.sqrt(_variance(a, b)), -scale * level)
+    return Inverse(centre, width, scale * xp.sqrt(_variance(a, b)), -scale * level)

@@ -1,5 +1,6 @@
 """Monotone maps that make each column normal, from its ranks or from its running moments."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -69,6 +70,10 @@ class Gaussianizer(Map):
 
         all_scores = xp.concat([scores(knots[column]) for column in slabs(n * rows, rows)])
         self._begin(backend, x, n, _knots=knots, _scores=all_scores)
+
+    def _shapes(self) -> Iterable[tuple[Array, tuple[int, ...]]]:
+        rows = max(self._knots.shape[0] // self._n, 1)
+        return [(table, (self._k * rows,)) for table in (self._knots, self._scores)]
 
     def _apply(self, x: Array) -> Array:
         backend, xp, size = self.backend, self.backend.xp, self._knots.shape[0]
@@ -167,7 +172,7 @@ class OnlineGaussianizer(Map):
 
     _origin: Array
     _moments: _Moments
-    _inverse: tuple[Array, ...] | None  # found at the first call, so that `update` stays cheap
+    _inverse: tuple[Array, ...] | None = None  # found at the first call, so `update` stays cheap
 
     @on_device
     def __init__(self, x: Any) -> None:
@@ -195,12 +200,15 @@ class OnlineGaussianizer(Map):
             moments = _pooled(backend, self._moments, _measured(backend, x, self._origin))
         return self._after(x, _moments=moments, _inverse=None)
 
+    def _shapes(self) -> Iterable[tuple[Array, tuple[int, ...]]]:
+        return [(x, (self._n,)) for x in (self._origin, *self._moments[1:])]
+
     def _apply(self, x: Array) -> Array:
         backend, xp, moments = self.backend, self.backend.xp, self._moments
         inverse = self._inverse
         if inverse is None:
-            shape = backend.read(xp.stack([moments.skewness, moments.kurtosis - 3]))
-            inverse = vars(self)["_inverse"] = tuple(map(backend.put, _cubic.fit(*shape)))
+            inverse = _cubic.fit(backend, moments.skewness, moments.kurtosis - 3)
+            vars(self)["_inverse"] = inverse
         centre, width, gain, shift = inverse
         z = (x - self._origin - moments.mean) / _nonzero(backend, moments.std)
         z = backend.at_most(backend.at_least(z, -_FARTHEST), _FARTHEST)

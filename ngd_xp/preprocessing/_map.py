@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -30,11 +31,11 @@ def column_peaks(backend: Backend, x: Array, least: float = 0.0) -> Array:
     """The greatest |x| of each column, (n,). It must be zero, or from `least` to `MOST_SIZE`."""
     xp = backend.xp
     peak = backend.cast(backend.gather(xp.max(xp.abs(x), axis=0)))
-    bad = backend.read((peak > MOST_SIZE) | ((peak > 0) & (peak < least)))
-    if bad.any():
-        column = int(bad.argmax())
+    bad = (peak > MOST_SIZE) | ((peak > 0) & (peak < least))
+    if not backend.holds(~bad):
+        column = int(backend.read(xp.argmax(backend.cast(bad))))
         raise ValueError(
-            f"x has values of size {backend.read(peak)[column]:.3g} in column {column}, too near "
+            f"x has values of size {backend.read(peak[column]):.3g} in column {column}, too near "
             f"the end of float64's range. Rescale it to between {LEAST_SIZE:g} and {MOST_SIZE:g}."
         )
     return peak
@@ -123,6 +124,14 @@ class Map(ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, backend=backend_of(state["_like"]))
+        xp = self.backend.xp
+        shaped = all(x.shape == shape and x.dtype == xp.float64 for x, shape in self._shapes())
+        if not shaped or self._like.dtype not in (xp.float32, xp.float64):
+            raise ValueError(f"its arrays do not suit a map from {self._n} columns to {self._k}")
+
+    @abstractmethod
+    def _shapes(self) -> Iterable[tuple[Array, tuple[int, ...]]]:
+        """Its arrays, each with the shape that it must have."""
 
     def _details(self) -> str:
         return ""

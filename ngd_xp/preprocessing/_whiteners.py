@@ -1,6 +1,7 @@
 """Linear maps to white inputs, found from a whole table or from a stream."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +28,9 @@ class LinearMap(Map):
 
     def _apply(self, x: Array) -> Array:
         return (x - self._state.mean) @ self._state.matrix
+
+    def _shapes(self) -> Iterable[tuple[Array, tuple[int, ...]]]:
+        return zip(self._state, [(self._n, self._k), (self._n,), (self._n,)], strict=True)
 
     @on_device
     def _shown(self, name: str) -> Array:
@@ -104,11 +108,10 @@ class LinearMap(Map):
 def _triangular(backend: Backend, whitener: Array, colourer: Array) -> Array:
     """Drop the unused directions, and turn the others so that colourerᵀ is upper triangular."""
     xp, present = backend.xp, colourer != 0
-    used = np.flatnonzero(backend.read(xp.any(present, axis=0)))
-    if not used.size:
+    used, varying = (backend.cast(xp.any(present, axis=axis), xp.int64) for axis in (0, 1))
+    if not (rank := int(backend.read(xp.sum(used)))):
         return backend.zeros((whitener.shape[0], 0))
-    varying = np.flatnonzero(backend.read(xp.any(present, axis=1)))
-    columns, rows = backend.put(used, xp.int64), backend.put(varying[: used.size], xp.int64)
+    columns, rows = (xp.argsort(-flags, stable=True)[:rank] for flags in (used, varying))
     leading = xp.take(xp.take(colourer, rows, axis=0), columns, axis=1)
     Q, R = xp.linalg.qr((leading / xp.max(xp.abs(leading), axis=1, keepdims=True)).mT)
     signs = 1 - 2 * backend.cast(xp.linalg.diagonal(R) < 0)
