@@ -1,5 +1,6 @@
-"""Information criteria for a fitted network, and the units that make them unreliable."""
+"""Information criteria and standard errors of a fitted network, and what makes them unreliable."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,16 +10,21 @@ from numpy.typing import NDArray
 
 from . import _activations
 from ._backend import Array, on_device, spec
+from ._covariance import Spread, spread_of
+from ._deferred import Deferred
+from ._errors import SingularFisherError
 from ._inputs import average, column_means, column_sizes, emphasised
 from ._network import Data, Parts, Perceptron, check_loss, check_network, rows_shape
 from ._network._data import forward
 from ._network._losses import terms
+from ._operators import Operator, export
 from .dynamics._symmetry import symmetry_of
 
 _LIKELIHOODS = ("squared", "logistic", "softmax")
 _DEAD = 1e-3  # a standard deviation that counts as none, as a share of its yardstick
 _ALIKE = 1e-2  # the distance between two units' standardised outputs
 _ROUNDINGS = 16  # residuals within so many epsilons of the targets make a perfect fit
+_MOST_PICKLED = 512  # parameters whose covariance is made for a pickle
 _DOUBLE = np.finfo(np.float64)
 
 Pairs = tuple[tuple[int, int], ...]
@@ -26,7 +32,7 @@ Pairs = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Assessment:
-    """What `assess` returns. It holds only Python numbers, and prints as a table.
+    """What `assess` returns. It prints as a table.
 
     Attributes
     ----------
@@ -61,6 +67,49 @@ class Assessment:
     opposite: Pairs
     reliable: bool
     reason: str
+
+    def _spread(self) -> Spread:
+        deferred: Deferred[Spread] | None = vars(self).get("_deferred")
+        if deferred is None or (spread := deferred.get()) is None:
+            raise ValueError(
+                "This Assessment was pickled or copied without its covariance. Read its "
+                "standard_errors once before that, or call assess again."
+            )
+        return spread
+
+    @property
+    def standard_errors(self) -> Array:
+        """Those of ``net.parameters``, (d,). They are infinite for the `undetermined` ones."""
+        spread = self._spread()
+        with spread.backend.scope():
+            xp = spread.backend.xp
+            errors = column_sizes(spread.backend, spread.root.mT[None, ...])[0, ...]
+            errors = errors * spread.root.shape[1] ** 0.5
+            return export(
+                spread.net, xp.where(spread.unknown, xp.full_like(errors, xp.inf), errors)
+            )
+
+    @property
+    def undetermined(self) -> tuple[str, ...]:
+        """The parameters that the data do not determine, such as ``"W[0, 2]"`` or ``"a[2]"``."""
+        spread = self._spread()
+        with spread.backend.scope():
+            return spread.names()
+
+    @property
+    def covariance(self) -> Operator:
+        """That of ``net.parameters``, (d, d), as an operator.
+
+        It has a `Fisher`'s ``@``, ``diagonal``, ``block``, ``trace``, ``eigvalsh``, ``to_dense``
+        and ``to_scipy``. It raises `SingularFisherError` if any parameter is `undetermined`.
+        """
+        if names := self.undetermined:
+            raise SingularFisherError(
+                f"The data do not determine {_listed(names)}, so the covariance is not finite. "
+                "Remove units or columns, freeze parts, or add rows. standard_errors has those of "
+                "the other parameters."
+            )
+        return Operator(self._spread())
 
     def __str__(self) -> str:
         rows = {
@@ -165,11 +214,12 @@ def _check(net: Any, loss: Any) -> int:
 def assess(
     net: Perceptron, x: Any, z: Any, *, loss: str = "squared", sample_weight: Any = None
 ) -> Assessment:
-    """AIC and MDL of a fitted network, and the units that make them unreliable.
+    """AIC, MDL and standard errors of a fitted network, and the units that make them unreliable.
 
     Both criteria assume a maximum of the likelihood with a regular Fisher matrix. A dead unit, or
     two with the same or opposite outputs, makes it singular. This takes O(Nm(n + m + p)) time and
-    O(N(n + m + p) + m²) memory, in float64.
+    O(N(n + m + p) + m²) memory, in float64. The standard errors take O(Npd²) on first use. Until
+    then the result holds a copy of the data.
 
     Parameters
     ----------
@@ -232,7 +282,7 @@ def assess(
         "the data are too few for the parameters": mass * (layout.p - (kind == spec.SOFTMAX)) <= k,
     }
     found = "; ".join(fault for fault, present in faults.items() if present)
-    return Assessment(
+    report = Assessment(
         log_likelihood=total,
         n_parameters=k,
         n_samples=mass,
@@ -244,3 +294,7 @@ def assess(
         reliable=not found,
         reason=f"AIC and MDL are unreliable: {found}." if found else "No fault was found.",
     )
+    held = data.with_rows(backend.copy(part, part.dtype) for part in data.by_row)
+    make = functools.partial(on_device(spread_of), net, held)
+    vars(report)["_deferred"] = Deferred(make, portable=layout.d <= _MOST_PICKLED)
+    return report

@@ -107,6 +107,8 @@ CALLS = {
         (ngd.Perceptron, W, A, B),
         (NET, X),
         (NET.gradient, X, Z),
+        (NET.jacobian, X),
+        (NET.input_gradient, X),
         (NET.with_parameters, V[:, 0]),
     ],
     "fisher": [
@@ -132,7 +134,10 @@ CALLS = {
             WEIGHTS,
         ),
     ],
-    "assess": [(lambda x, z, w: ngd.assess(NET, x, z, sample_weight=w), X, Z, WEIGHTS)],
+    "assess": [
+        (lambda x, z, w: ngd.assess(NET, x, z, sample_weight=w), X, Z, WEIGHTS),
+        (lambda x, z: ngd.assess(ngd.Perceptron(W), x, z).standard_errors, X, Z),
+    ],
     "dynamics.Angles": [(dynamics.Angles, B), (ANGLES.gradient, X, Z), (ANGLES.with_parameters, A)],
     "dynamics.Reparametrized": [(curve, B)],
     "dynamics.flow": [(lambda t: dynamics.flow(ANGLES, ANGLES.with_parameters(A), t), TIMES)],
@@ -231,7 +236,8 @@ def numbers(result):
     if hasattr(result, "parameters") or hasattr(result, "matrix"):
         return numbers(result.parameters if hasattr(result, "parameters") else result.matrix)
     if dataclasses.is_dataclass(result):
-        result = [x for name, x in vars(result).items() if name not in ("reason", "state")]
+        unread = ("reason", "state", "_deferred")
+        result = [x for name, x in vars(result).items() if name not in unread]
     if isinstance(result, dict):
         result = list(result.values())
     if isinstance(result, list | tuple):
@@ -286,3 +292,10 @@ def test_every_call_that_takes_an_array_is_tried():
 def test_the_error_says_what_is_wrong_and_where(x, error, message):
     with pytest.raises(error, match=message):
         NET(x)
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_float32_network_takes_a_frame_as_it_takes_its_array(frame, dtype):
+    net, x = ngd.Perceptron(np.float32(W)), NORMAL[:, :2].astype(dtype)
+    assert_array_equal(net(frame(columns(x))), net(x), strict=True)

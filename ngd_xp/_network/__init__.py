@@ -2,7 +2,7 @@
 
 from ._data import Data, Evaluation, forward, rows_shape
 from ._layout import Layout, Parts
-from ._losses import check_loss, resting_curvature
+from ._losses import check_loss, log_softmax, resting_curvature
 from ._perceptron import Perceptron, check_network
 from ._tangent import Tangent
 
@@ -16,6 +16,7 @@ __all__ = [
     "check_loss",
     "check_network",
     "forward",
+    "log_softmax",
     "resting_curvature",
     "rows_shape",
 ]

@@ -66,7 +66,7 @@ def check_targets(loss: int, backend: Backend, z: Array) -> Array:
     return z / total
 
 
-def _log_softmax(backend: Backend, f: Array) -> Array:
+def log_softmax(backend: Backend, f: Array) -> Array:
     xp = backend.xp
     f = f - xp.max(f, axis=-1, keepdims=True)
     return f - xp.log(xp.sum(xp.exp(f), axis=-1, keepdims=True))
@@ -79,7 +79,7 @@ def terms(loss: int, backend: Backend, f: Array, z: Array) -> tuple[Array, Array
     scaled so that its mean is that of S's eigenvalues, leaving out the one that is always zero.
     """
     if loss == spec.SOFTMAX:
-        logs, p = _log_softmax(backend, f), f.shape[-1]
+        logs, p = log_softmax(backend, f), f.shape[-1]
         chances = backend.xp.exp(logs)
         return -z * logs, chances - z, chances * (1 - chances) * (p / (p - 1))
     miss = (1 - z) * _sigmoid(backend, f) - z * _sigmoid(backend, -f)
@@ -99,7 +99,7 @@ def curvature_root(loss: int, backend: Backend, f: Array) -> Array:
     xp = backend.xp
     eye = backend.cast(backend.eye(f.shape[-1]), f.dtype)
     if loss == spec.SOFTMAX:
-        chances = xp.exp(_log_softmax(backend, f))
+        chances = xp.exp(log_softmax(backend, f))
         return xp.sqrt(chances)[..., None] * (eye - chances[..., None, :])
     if loss == spec.SQUARED:
         return xp.broadcast_to(eye, (*f.shape, f.shape[-1]))
@@ -112,7 +112,7 @@ def curvature_product(loss: int, backend: Backend, f: Array) -> Callable[[Array]
     if loss == spec.SQUARED:
         return lambda v: v
     if loss == spec.SOFTMAX:
-        chances = backend.xp.exp(_log_softmax(backend, f))
+        chances = backend.xp.exp(log_softmax(backend, f))
         return lambda v: chances * (v - backend.xp.sum(chances * v, axis=-1, keepdims=True))
     gain = _sigmoid_slope(backend, f) ** (2 if loss == spec.BRIER else 1)
     return lambda v: v * gain

@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 from .._activations import AnyActivation, check_activation
 from .._backend import Array, Backend, on_device, sharded, shards
-from .._checks import as_count, as_floats, as_generator, shared_backend
+from .._checks import as_count, as_floats, as_generator, check_memory, shared_backend
 from ._data import Data, predict, stack_inputs
 from ._layout import Layout, Parts
+from ._tangent import Tangent
 
 
 def _check_frozen(frozen: Any, given: Iterable[str]) -> tuple[str, ...]:
@@ -286,6 +287,44 @@ class Perceptron:
         data = Data.checked(x, z, layout, backend, self.dtype)
         gradient = data.evaluate(self.parts, self._activation, layout).gradient
         return layout.unflatten(backend, gradient)
+
+    def _derivative(self, x: Any, size: int, of: Callable[[Tangent], Array]) -> Array:
+        """`of` gives (B, N, p, size)."""
+        backend, xp, layout = self.backend, self.backend.xp, self.layout
+        x, rows = stack_inputs(as_floats("x", x, backend, self.dtype, lazy=True), layout, backend)
+        dtype, parts = backend.wider(x.dtype, self.dtype), Parts(*map(backend.gather, self.parts))
+
+        def piece(x: Array) -> Array:
+            shape = (layout.count, x.shape[1], layout.p * size)
+            check_memory("The derivatives", shape, "Pass fewer rows of x at a time.")
+            tangent = Tangent(Data(backend, x, None), parts, self._activation, layout)
+            return xp.reshape(backend.cast(of(tangent), dtype), shape)
+
+        like = ((layout.count, x.shape[1], layout.p * size), dtype)
+        whole = backend.piecewise(piece, 1, like, backend.cast(x, dtype))
+        return xp.reshape(whole, (*layout.batch, *rows, *layout.outputs, size))
+
+    @on_device
+    def jacobian(self, x: Any) -> Array:
+        """∂f/∂θ at each row: the shape of ``net(x)``, and then d, in the order of `parameters`.
+
+        Examples
+        --------
+        >>> Perceptron([[1.0], [1.0]], a=[2.0], activation="relu").jacobian([3.0, 4.0])
+        array([6., 8., 7.])
+        """
+        return self._derivative(x, self.layout.d, Tangent.jacobian)
+
+    @on_device
+    def input_gradient(self, x: Any) -> Array:
+        """∂f/∂x at each row: the shape of ``net(x)``, and then n, in O(Nnmp).
+
+        Examples
+        --------
+        >>> Perceptron([[1.0], [3.0]], a=[2.0], activation="relu").input_gradient([3.0, 4.0])
+        array([2., 6.])
+        """
+        return self._derivative(x, self.layout.n, Tangent.input_gradient)
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:
         raise AttributeError("A Perceptron is immutable. Use with_parameters, or build a new one.")

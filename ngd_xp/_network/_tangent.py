@@ -27,7 +27,8 @@ class Tangent:
         parts = Parts(*(backend.cast(part, data.x.dtype) for part in parts))
         passed = forward(parts, activation, backend, data.x, data.fixed, slopes=True)
         self._slope, self._hidden, self._output = (backend.copy(x.mT, x.dtype) for x in passed)
-        self._x, self._a, self._loss, self.layout = data.x.mT, parts.a, data.loss, layout
+        self._x, self._W, self._a = data.x.mT, parts.W, parts.a
+        self._loss, self.layout = data.loss, layout
         weights = backend.xp.ones_like(data.x[..., :1]) if data.weights is None else data.weights
         self._shares, self.rows = weights.mT / data.rows, data.rows
 
@@ -41,18 +42,32 @@ class Tangent:
         root = backend.copy(xp.permute_dims(root, (0, 3, 2, 1)), xp.float64)
         return root * xp.sqrt(self._slab(self._shares, rows))[:, None, ...]
 
-    def columns(self, rows: slice = slice(None), mixes: Array = None) -> Array:
-        """Float64 columns, (B, d, p·N), whose outer products add up to these rows' share of H.
+    def columns(self, rows: slice = slice(None)) -> Array:
+        """Float64 columns, (B, d, p·N), whose outer products add up to these rows' share of H."""
+        return self._gradients(rows, self._root(rows))
 
-        With `mixes`, (B, p, p, N), they are the gradients of those combinations of the outputs.
-        """
+    def jacobian(self) -> Array:
+        """∂f/∂θ, (B, N, p, d)."""
+        xp, layout, p = self.backend.xp, self.layout, self.layout.p
+        each = xp.broadcast_to(self.backend.eye(p)[..., None], (layout.count, p, p, self.rows))
+        J = xp.reshape(self._gradients(slice(None), each), (layout.count, layout.d, p, self.rows))
+        return xp.permute_dims(J, (0, 3, 2, 1))
+
+    def input_gradient(self) -> Array:
+        """∂f/∂x, (B, N, p, n)."""
+        layout, xp = self.layout, self.backend.xp
+        effects = self._slope.mT[:, :, None, :] * self._a.mT[:, None, ...]
+        rows = xp.reshape(effects, (layout.count, self.rows * layout.p, layout.m)) @ self._W
+        return xp.reshape(rows, (*effects.shape[:-1], layout.n))
+
+    def _gradients(self, rows: slice, root: Array) -> Array:
+        """Those of p combinations of the outputs, (B, p, p, N), as (B, d, p·N)."""
         backend, xp, layout = self.backend, self.backend.xp, self.layout
-        root = self._root(rows) if mixes is None else mixes
         count, size = layout.count, layout.p * root.shape[-1]
         delta = outer(backend.cast(self._a), xp.reshape(root, (count, layout.p, size)))
         delta = xp.reshape(delta, (count, layout.m, *root.shape[2:]))
         delta *= self._slope[:, :, None, rows]
-        makers = {
+        makers: dict[str, Callable[[], Array]] = {
             "W": lambda: delta[:, :, None, ...] * self._slab(self._x, rows)[:, None, :, None, :],
             "a": lambda: self._hidden[:, :, None, None, rows] * root[:, None, ...],
             "b": lambda: delta,
