@@ -13,6 +13,7 @@ from .._network import Perceptron
 from .._train import TrainResult
 from . import _archive
 from ._archive import RESTORE, Members
+from ._maps import is_map, read_map, write_map
 from ._networks import read_activation, read_network, write_activation, write_network
 from ._records import InconsistentError, Reader, Record, Writer, fields, require
 from ._results import read_result, write_result
@@ -31,6 +32,17 @@ def _as_path(path: Any) -> str:
     return os.fsdecode(path)
 
 
+def _estimators() -> Any:
+    from . import _estimators
+
+    return _estimators
+
+
+def _is_estimator(obj: Any) -> bool:
+    """One of the library's own classes. Asking imports nothing."""
+    return type(obj).__module__.startswith("ngd_xp.estimators.")
+
+
 def _read(members: Members, backend: Backend, activation: AnyActivation | None) -> Any:
     reader = Reader(members, backend, activation)
     reader.host(_MARKER)
@@ -41,9 +53,13 @@ def _read(members: Members, backend: Backend, activation: AnyActivation | None) 
     except (ValueError, RecursionError):
         raise InconsistentError("the manifest is not JSON") from None
     function, record = fields(manifest, "the manifest", activation=dict | None, object=dict)
-    read = read_result if record.get("kind") == "result" else read_network
+    kind = record.get("kind")
+    read = read_result if kind == "result" else read_network
+    read = _estimators().read_estimator if kind == "estimator" else read
     with backend.scope():
-        if function is None:
+        if function is None and kind == "map":
+            obj = read_map(reader, record)
+        elif function is None:
             require(record.keys() <= RECORDS.keys(), "the kind of its object is unknown")
             obj = read_value(reader, record)
         else:
@@ -52,7 +68,7 @@ def _read(members: Members, backend: Backend, activation: AnyActivation | None) 
     if activation not in (None, *reader.activations):
         raise ValueError(
             "activation was given, but the file's networks have only the built-in "
-            f"{', '.join(map(repr, reader.activations))}. Leave activation out."
+            f"{', '.join(map(repr, reader.activations)) or 'ones'}. Leave activation out."
         )
     return obj
 
@@ -64,21 +80,31 @@ def _written(obj: Any) -> tuple[Writer, Record]:
         writer = Writer(next((net.backend for net in nets), NUMPY))
         with writer.backend.scope():
             return writer, {"activation": None, "object": write_value(writer, "record", obj)}
-    net = obj.net if isinstance(obj, TrainResult) else obj
+    if is_map(obj):
+        writer = Writer(obj.backend)
+        return writer, {"activation": None, "object": write_map(writer, obj)}
+    net, write = obj, None
+    if isinstance(obj, TrainResult):
+        net, write = obj.net, write_result
+    elif _is_estimator(obj):
+        if not hasattr(obj, "net_"):
+            raise ValueError(f"obj is a {type(obj).__name__} that is not fitted. Call fit first.")
+        net, write = obj.net_, _estimators().write_estimator
     if not isinstance(net, Perceptron | Reparametrized):
         kinds = " or a ".join(RECORDS)
         raise TypeError(
-            f"obj must be a Perceptron, an Angles, a TrainResult of one, or a {kinds}; got "
-            f"{type(net).__name__}. To keep a run's state, save the whole result."
+            f"obj must be a Perceptron, an Angles, a TrainResult of one, a {kinds}, or one of the "
+            f"library's estimators or maps; got {type(net).__name__}. To keep a run's state, save "
+            "the whole result."
         )
     writer = Writer(net.backend)
     with writer.backend.scope():
-        record = write_network(writer, "net", net) if net is obj else write_result(writer, obj)
+        record = write(writer, obj) if write else write_network(writer, "net", net)
         return writer, {"activation": write_activation(writer, "net", net), "object": record}
 
 
 def save(path: str | os.PathLike[str], obj: Any) -> None:
-    """Write a network, a result of `train` with its state, or a record, to one ``.npz`` file.
+    """Write a network, a result with its state, a record, an estimator or a map to one ``.npz``.
 
     The file holds no pickle, and every later release opens it. If saving fails, a file that was
     already at `path` stays as it was.
@@ -88,7 +114,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     path : str or path
         It is used as given, with no suffix added.
     obj : Perceptron, dynamics.Angles, TrainResult or dynamics.Record
-        On any array library or device.
+        Or a fitted estimator, or a map of `preprocessing`. On any array library or device.
 
     Raises
     ------
@@ -131,7 +157,8 @@ def load(
 
     Returns
     -------
-    Perceptron, dynamics.Angles, TrainResult or dynamics.Record
+    object
+        Of the class that was saved.
 
     Raises
     ------

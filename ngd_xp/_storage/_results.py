@@ -39,7 +39,7 @@ def _listed(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
-def _write_draws(draws: Draws) -> Any:
+def write_draws(draws: Draws) -> Any:
     kind, state = draws
     if not any(kind is getattr(np.random, name) for name in _BIT_GENERATORS):
         raise TypeError(
@@ -50,7 +50,7 @@ def _write_draws(draws: Draws) -> Any:
     return _listed(state)
 
 
-def _read_draws(record: Record) -> Draws:
+def read_draws(record: Record) -> Draws:
     name = record.get("bit_generator")
     require(name in _BIT_GENERATORS, f"the bit generator {name!r} is unknown")
     bits, complaint = getattr(np.random, str(name))(0), f"the state of {name} is not valid"
@@ -65,7 +65,7 @@ def _read_draws(record: Record) -> Draws:
     return type(bits), state
 
 
-def _write_state(writer: Writer, state: Any) -> Record:
+def write_state(writer: Writer, state: Any) -> Record:
     if not isinstance(state, State):
         raise TypeError(
             f"obj.state must be the state that train returned, or None; got {type(state).__name__}."
@@ -76,7 +76,7 @@ def _write_state(writer: Writer, state: Any) -> Record:
         "parameters": state.run.parameters,
         "optimizer_state": write_value(writer, "state.optimizer", state.optimizer),
         "updates": int(state.made),
-        "rng": _write_draws(state.draws),
+        "rng": write_draws(state.draws),
         "first_loss": writer.add("state.first_loss", state.first),
         "recent_losses": [
             writer.add(f"state.recent_losses.{i}", loss) for i, loss in enumerate(state.recent)
@@ -105,7 +105,7 @@ def _check_built_in(state: Any, fit: Fit, count: int, made: int) -> None:
             require(axes or not (x < 0).any(), f"{what} has a negative number")
 
 
-def _read_state(reader: Reader, record: Record, net: Any) -> State:
+def read_state(reader: Reader, record: Record, net: Any) -> State:
     name, built_in, parameters, inner, made, rng, first, recent, whitened = fields(
         record,
         "the state",
@@ -131,7 +131,7 @@ def _read_state(reader: Reader, record: Record, net: Any) -> State:
         run=fit,
         optimizer=read_value(reader, inner),
         made=made,
-        draws=_read_draws(rng),
+        draws=read_draws(rng),
         first=reader.array(first, (count,)),
         recent=tuple(reader.array(loss, (count,)) for loss in recent),
         whitened=None if whitened is None else read_whitened(reader, whitened, net),
@@ -147,7 +147,7 @@ def write_result(writer: Writer, result: TrainResult) -> Record:
         "converged": writer.add("converged", result.converged),
         "reason": result.reason,
         "rank": writer.add("rank", result.rank),
-        "state": None if result.state is None else _write_state(writer, result.state),
+        "state": None if result.state is None else write_state(writer, result.state),
     }
 
 
@@ -176,5 +176,5 @@ def read_result(reader: Reader, record: Record, activation: AnyActivation) -> Tr
         converged=per_network(converged, "bool"),
         reason=reason,
         rank=None if rank is None else per_network(rank, "int64"),
-        state=None if state is None else _read_state(reader, state, net),
+        state=None if state is None else read_state(reader, state, net),
     )

@@ -9,8 +9,11 @@ import numpy as np
 
 from .. import dynamics, optim
 from .._backend import NUMPY, backend_of
+from .._backend._online_whitening import Linear
 from .._models import Reparametrized
 from .._network import Perceptron
+from ..optim import _quick
+from ..preprocessing import _gaussianizers
 from ._networks import read_activation, read_network, write_activation, write_network
 from ._records import InconsistentError, Reader, Writer, fields, require
 
@@ -21,16 +24,17 @@ _NUMBERS = {"float": float, "complex": complex}
 _CONTAINERS = {"tuple": tuple, "list": list, "dict": dict}
 _VERSION_1 = {"natural": "NaturalState", "adaptive": "AdaptiveState", "damped": "DampedState"}
 
-# All else that a file may build: the dataclasses and named tuples of `optim`, and those that are
-# defined beside a record.
+# All else that a file may build: the dataclasses and named tuples of `optim` and of the maps, and
+# those that are defined beside a record.
 _MODULES = [module for _, module in inspect.getmembers(optim, inspect.ismodule)]
+_MODULES += [_quick, _gaussianizers]
 _PARTS = {
     name.lstrip("_"): cls
     for module in [*_MODULES, *(sys.modules[record.__module__] for record in RECORDS.values())]
     for name, cls in inspect.getmembers(module, inspect.isclass)
     if cls.__module__ == module.__name__
     and (dataclasses.is_dataclass(cls) or issubclass(cls, tuple))
-}
+} | {"Linear": Linear}
 
 
 def lasting(value: Any) -> dict[str, Any]:

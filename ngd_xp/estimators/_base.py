@@ -1,6 +1,7 @@
 """What the regressor and the classifier share: their settings, and the calls of `train`."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from abc import ABC, abstractmethod
@@ -10,24 +11,30 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import train_test_split
-from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, check_random_state, validate_data
 
 from .._activations import Activation
-from .._backend import Array
-from .._checks import as_count, as_flag, as_number
-from .._network import Perceptron
-from .._train import train
+from .._backend import NUMPY, Array, Backend, on_device
+from .._checks import as_count, as_flag, as_floats, as_number
+from .._deferred import Deferred
+from .._network import Perceptron, check_loss
 from ..optim import DampedNaturalGradient
 from ..optim._evidence import FIRST_DECAY
-from ._monitor import Monitor
-from ._online import one_pass
-from ._scaling import Scaling, Scalings, on_raw_table, rescaled
-from ._table import FLOATS, Table, on_host
+from ..optim._quick import QuickDamped
+from ._descent import Problem
+from ._error_bars import ErrorBars
+from ._online import REMEMBERED_ROWS, one_pass
+from ._scaling import Scaling, Scalings, on_raw_table, rescaled, standardised
+from ._starts import drawn, escaped, revived
+from ._table import FLOATS, Table, dispatched, fetched, home_of, on_host
 
 _FIRST_DAMPING = 0.01
-_DEAD = 1e-3  # a unit whose standardised weights are all smaller sits on a saddle
+_FIRST_DECAY_OF_CLASSES = 1.0
 _SETTLED_ROWS = 100  # after so many, `partial_fit` trusts its scaling
+_MOST_HELD = 2**22  # entries of a table that waits for a call for error bars
+_MOST_PICKLED = 512  # parameters of a classifier whose error bars are made for a pickle
 
 
 class Base(BaseEstimator, ABC):  # type: ignore[misc]
@@ -63,7 +70,9 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
     _loss: str
     _net: Perceptron  # on the standardised table
     _scaled: Scalings
-    _seen: Array  # the number of rows so far, and their weight
+    _seen: tuple[float, float]  # the number of rows so far, and their weight
+    _recent: Table | None = None  # raw rows, for the error bars of `partial_fit`
+    _error_bars: Deferred[ErrorBars] | None = None
     _settings: tuple[DampedNaturalGradient, str | Activation] | None  # those of the last `fit`
     loss_curve_: list[float]
 
@@ -72,15 +81,24 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
         """The table for `train`, but not yet standardised."""
 
     @abstractmethod
-    def _score(self, held_out: Table, net: Perceptron) -> float: ...
+    def _score(self, z: Array, f: Array, weights: Array) -> float:
+        """Of the outputs `f` against the encoded targets, all on the host."""
 
-    def _finish(self, table: Table | None) -> None:
-        """Called after each fit with its standardised table, and after `partial_fit` with None."""
+    @abstractmethod
+    def predict(self, X: Any) -> Any: ...
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.array_api_support = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_recent"}
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "net_")
 
-    def _optimizer(self) -> DampedNaturalGradient:
+    def _optimizer(self) -> QuickDamped:
         """It checks every setting."""
         for name in ("hidden_units", "max_iter", "n_iter_no_change"):
             as_count(name, getattr(self, name), least=1)
@@ -95,39 +113,84 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             as_number("alpha", self.alpha, zero=True)
         elif self.alpha != "evidence":
             raise ValueError(f'alpha must be a number or "evidence"; got {self.alpha!r}.')
-        return DampedNaturalGradient(_FIRST_DAMPING, matrix=self.matrix, weight_decay=self.alpha)
+        return QuickDamped(_FIRST_DAMPING, matrix=self.matrix, weight_decay=self.alpha)
 
     def _generator(self) -> np.random.Generator:
         if isinstance(self.random_state, np.random.Generator):
             return self.random_state
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31, size=4))
 
+    def _checked(self, X: Any, backend: Backend, method: str, *, reset: bool = False) -> Array:
+        if backend is NUMPY:
+            return validate_data(self, on_host("X", X), dtype=FLOATS, reset=reset)
+        if home_of(X) != backend:
+            raise ValueError(
+                f"The X of {type(self).__name__}.{method}() must use the same namespace and device "
+                f"as that of the fit, {backend}; got {home_of(X)}. Move X, or move the estimator "
+                "with ngd.save and ngd.load(path, like=X)."
+            )
+        if X.ndim != 2 or 0 in X.shape:
+            raise ValueError(f"X must have shape (N, n) with N, n ≥ 1; got {tuple(X.shape)}.")
+        validate_data(self, X, skip_check_array=True, reset=reset)
+        return as_floats("X", X, backend, backend.xp.float64)
+
     def _table(self, X: Any, y: Any, sample_weight: Any, first: bool, classes: Any = None) -> Table:
-        X, y = on_host("X", X), on_host("y", y)
-        X, y = validate_data(self, X, y, dtype=FLOATS, multi_output=True, reset=first)
+        backend = dispatched(X) if first else self._net.backend
+        if y is None:
+            raise ValueError("A fit requires y to be passed, but the target y is None.")
+        X, y = self._checked(X, backend, "fit", reset=first), fetched("y", y, backend)
+        y = check_array(y, accept_sparse="csr", ensure_2d=False, dtype=None, input_name="y")
+        if X.shape[0] != y.shape[0]:
+            raise ValueError(
+                f"X and y have inconsistent numbers of samples: {X.shape[0]} and {y.shape[0]}."
+            )
         return self._encode(X, y, sample_weight, first, classes)
 
     def _start(self, table: Table, first: bool, rng: np.random.Generator) -> Perceptron:
         """A new network on standardised inputs, or the fitted one. Its dtype rounds nothing."""
-        n, m, outputs = table.x.shape[1], self.hidden_units, table.z.shape[1:]
-        W, a = rng.normal(0, 0.5 / n**0.5, (n, m)), rng.normal(0, 1.5 / m**0.5, (m, *outputs))
-        parts = (W, a, rng.normal(0, 0.5, m), np.zeros(outputs))
-        if not first:
-            parts = (self._net.W, self._net.a, self._net.b, self._net.c)
-            if parts[1].shape != (m, *outputs):
+        backend, m, outputs = home_of(table.x), self.hidden_units, table.z.shape[1:]
+        parts = drawn(table.x.shape[1], m, outputs, rng)
+        dtype = backend.wider(table.x.dtype, getattr(backend.xp, table.z.dtype.name))
+        if first:
+            parts = [backend.put(part, dtype) for part in parts]
+        else:
+            net, dtype = self._net, backend.wider(dtype, self._net.dtype)
+            if tuple(net.a.shape) != (m, *outputs):
                 raise ValueError(
-                    f"The fitted network has a of shape {parts[1].shape}, but hidden_units and y "
-                    f"now ask for {(m, *outputs)}. Call fit with warm_start=False."
+                    f"The fitted network has a of shape {tuple(net.a.shape)}, but hidden_units and "
+                    f"y now ask for {(m, *outputs)}. Call fit with warm_start=False."
                 )
-        dtype = np.result_type(table.x, table.z, np.float32 if first else self._net.dtype)
-        return Perceptron(*(np.asarray(part, dtype) for part in parts), activation=self.activation)
+            parts = [backend.cast(part, dtype) for part in (net.W, net.a, net.b, net.c)]
+        return Perceptron(*parts, activation=self.activation)
 
     def _scalings(self, table: Table, *, extend: bool) -> Scalings:
-        z, earlier = table.z.reshape(len(table.z), -1), self._scaled if extend else (None, None)
+        z, earlier = table.z.reshape(table.rows, -1), self._scaled if extend else (None, None)
         outputs = Scaling.identity(z.shape[1])
         if self._loss == "squared":
             outputs = Scaling.of(z, table.weights, earlier[1])
         return Scaling.of(table.x, table.weights, earlier[0]), outputs
+
+    def _defer_error_bars(self, table: Table) -> None:
+        """Keep what they need of a raw table, which is not the caller's to change afterwards."""
+        net, scaled, mass = self._net, self._scaled, table.mass()
+        known = self.alpha_, check_loss(self._loss, net.layout.p)
+        squared, most = self._loss == "squared", _MOST_HELD // net.layout.n + 1
+        at_once = squared and table.rows > most  # the noise needs every row
+        table = (table if at_once else table.thinned(most)).counted(mass)
+        self._error_bars = Deferred(
+            lambda: ErrorBars(net, *standardised(table, scaled, net), *known),
+            portable=squared or net.layout.d <= _MOST_PICKLED,
+        )
+        if at_once:
+            self._error_bars.get()
+
+    def _bars(self) -> ErrorBars:
+        if self._error_bars is None or (bars := self._error_bars.get()) is None:
+            raise ValueError(
+                "This estimator was pickled without its error bars. Ask for them once before "
+                "pickling, use ngd.save, or call fit with warm_start=True."
+            )
+        return bars
 
     def _adopt(self, net: Perceptron, scaled: Scalings, losses: list[float]) -> None:
         self.net_, self._net, self._scaled = on_raw_table(net, scaled), net, scaled
@@ -135,7 +198,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
         self.loss_, self.n_iter_ = self.loss_curve_[-1], len(losses)
 
     def _split(self, table: Table, rng: np.random.Generator) -> tuple[Table, Table]:
-        rows, strata = np.arange(len(table.x)), None
+        rows, strata = np.arange(table.rows), None
         if self._loss != "squared" and (table.z.ndim == 1 or self._loss == "softmax"):
             strata = table.z if table.z.ndim == 1 else table.z.argmax(axis=1)
         seed, size = int(rng.integers(2**31)), self.validation_fraction
@@ -150,6 +213,16 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             ) from None
         return table.take(kept), table.take(held)
 
+    def _held_out(self, table: Table, net: Perceptron) -> float:
+        arrays = table.z, net(table.x), table.weights
+        return self._score(*(None if x is None else net.backend.read(x) for x in arrays))
+
+    def _same_settings(self) -> tuple[DampedNaturalGradient, str | Activation] | None:
+        """Those of the last `fit`, unless they have been changed."""
+        last, asked = self._settings, (self.matrix, self.alpha, self.activation)
+        return last if last and (last[0].matrix, last[0].weight_decay, last[1]) == asked else None
+
+    @on_device
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the network to a whole table.
 
@@ -161,49 +234,50 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             A weight of 2 counts a row twice.
         """
         optimizer, rng = self._optimizer(), self._generator()
-        settings = (optimizer, self.activation)
         first = not (self.warm_start and self.__sklearn_is_fitted__())
         with _undone_on_failure(self):
             table, held = self._table(X, y, sample_weight, first), None
             if self.early_stopping:
                 table, held = self._split(table, rng)
             scaled, net = self._scalings(table, extend=False), self._start(table, first, rng)
+            if self._loss != "squared":
+                optimizer = dataclasses.replace(optimizer, first_decay=_FIRST_DECAY_OF_CLASSES)
+            settings: tuple[DampedNaturalGradient, str | Activation] = optimizer, self.activation
             if first:
                 self.loss_curve_, self._state = [], None
-            elif settings != self._settings or not all(map(Scaling.equals, scaled, self._scaled)):
-                net = rescaled(net, self._scaled, scaled, self._seen[0])
-                net, self._state = _revived(net, self._start(table, True, rng)), None
-            table, score = _standardised(table, scaled, net), None
-            if held is not None:
-                score = functools.partial(self._score, _standardised(held, scaled, net))
-            monitor = Monitor(
-                self.tol, self.n_iter_no_change, self.verbose, optimizer, table.mass(), score
-            )
-            result = train(
-                net,
-                table.x,
-                table.z,
-                optimizer=optimizer,
+            elif (last := self._same_settings()) and all(
+                map(Scaling.matches, scaled, self._scaled)
+            ):
+                settings, scaled = last, self._scaled
+            else:
+                net = revived(rescaled(net, self._scaled, scaled, self._seen[0]), rng)
+                self._state = None
+            problem = Problem(
+                table=standardised(table, scaled, net),
                 loss=self._loss,
-                epochs=self.max_iter,
-                tol=0,
-                sample_weight=table.weights,
-                state=self._state,
-                callback=monitor,
-                progress=False,
+                mass=table.mass(),
+                optimizer=settings[0],
+                tol=self.tol,
+                patience=self.n_iter_no_change,
+                verbose=self.verbose,
+                score=held and functools.partial(self._held_out, standardised(held, scaled, net)),
             )
-            best = monitor.best or result
-            self._adopt(best.net, scaled, monitor.losses)
-            self._state, self._online, self._settings = best.state, None, settings
-            self._seen, self.alpha_ = table.totals(), monitor.alpha(best)
-            self.validation_scores_ = monitor.scores or None
-            self.best_validation_score_ = max(monitor.scores, default=None)
-            self._finish(table)
-        if not monitor.satisfied:
+            descent = problem.descend(net, self.max_iter, self._state)
+            if first and held is None and descent.finished:
+                descent = escaped(descent, self.max_iter, rng)
+            self._adopt(descent.result.net, scaled, descent.losses)
+            self._state, self._online, self._settings = descent.result.state, None, settings
+            self._seen, self.alpha_ = table.totals(), problem.alpha(descent.result)
+            self.validation_scores_ = descent.scores or None
+            self.best_validation_score_ = max(descent.scores, default=None)
+            self._recent = table.thinned(_window(table))
+            self._defer_error_bars(table)
+        if not descent.settled:
             message = f"The fit has not settled after max_iter={self.max_iter}. Raise it, or tol."
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return self
 
+    @on_device
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         self._optimizer()
         if self.early_stopping:
@@ -212,48 +286,48 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
         with _undone_on_failure(self):
             table = self._table(X, y, sample_weight, first, classes)
             if first:
-                self.loss_curve_, self._online, self._seen = [], None, np.zeros(2)
+                self.loss_curve_, self._online, self._seen = [], None, (0.0, 0.0)
                 self.alpha_ = FIRST_DECAY
                 self.validation_scores_ = self.best_validation_score_ = None
             net, scaled = self._start(table, first, rng), self._scalings(table, extend=not first)
             if self._seen[0] >= _SETTLED_ROWS:  # before that, a poor scaling must not stick
                 net = rescaled(net, self._scaled, scaled, self._seen[0])
             self.alpha_ = self.alpha_ if isinstance(self.alpha, str) else float(self.alpha)
-            rows, weight = self._seen = self._seen + table.totals()
-            x, z, weights = _standardised(table, scaled, net)
-            batch: tuple[Array, ...] = (x, z)
-            if weights is not None or rows != weight:
-                batch += ((np.ones(len(x)) if weights is None else weights) * rows / weight,)
+            rows, weight = self._seen = tuple(np.add(self._seen, table.totals()).tolist())
+            weighed = table if table.weights is None and rows == weight else table.counted()
+            x, z, weights = standardised(weighed, scaled, net)
+            batch = (x, z) if weights is None else (x, z, weights * rows / weight)
             ridge = self.alpha_ / max(rows, weight)
             result = one_pass(net, batch, self._loss, ridge, self._online, rng)
-            self._adopt(result.net, scaled, result.loss[1:].tolist())
+            self._adopt(result.net, scaled, net.backend.read(result.loss)[1:].tolist())
             self._state, self._online, self._settings = None, result.state, None
-            self._finish(None)
+            self._recent = (self._recent or table.thinned(0)).then(table, _window(table))
+            self._defer_error_bars(self._recent)
         if self.verbose:
             print(f"Iteration {len(self.loss_curve_)}, loss = {self.loss_:.8f}")
         return self
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² for the regressor, and accuracy for the classifier."""
-        weights = on_host("sample_weight", sample_weight)
-        return float(super().score(X, on_host("y", y), weights))
+        predicted = self.predict(X)
+        y, predicted, weights = (
+            fetched(name, value, self._net.backend)
+            for name, value in (("y", y), ("y", predicted), ("sample_weight", sample_weight))
+        )
+        measure = r2_score if self._loss == "squared" else accuracy_score
+        return float(measure(y, predicted, sample_weight=weights))
 
-    def _inputs(self, X: Any) -> Array:
+    def _inputs(self, X: Any, method: str) -> Array:
         """Checked and standardised."""
         check_is_fitted(self)
-        X = validate_data(self, on_host("X", X), dtype=FLOATS, reset=False)
-        return self._scaled[0](X, np.result_type(X.dtype, self._net.dtype))
+        backend = self._net.backend
+        X = self._checked(X, backend, method)
+        return self._scaled[0](X, backend.wider(X.dtype, self._net.dtype))
 
 
-def _standardised(table: Table, scaled: Scalings, net: Perceptron) -> Table:
-    return Table(scaled[0](table.x, net.dtype), scaled[1](table.z, net.dtype), table.weights)
-
-
-def _revived(net: Perceptron, fresh: Perceptron) -> Perceptron:
-    """`net`, with the weights of `fresh` for the units that a penalty has shrunk to nothing."""
-    sizes = np.abs(np.column_stack([net.W.T, net.a])).max(axis=1)
-    W, b = (np.where(sizes < _DEAD, new, old) for new, old in ((fresh.W, net.W), (fresh.b, net.b)))
-    return Perceptron(W, net.a, b, net.c, activation=net.activation)
+def _window(table: Table) -> int:
+    """Weights that fade over k rows are worth 2k equal ones."""
+    return min(2 * REMEMBERED_ROWS, _MOST_HELD // int(table.x.shape[1]) + 1)
 
 
 @contextlib.contextmanager

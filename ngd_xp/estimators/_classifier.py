@@ -3,16 +3,15 @@
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import log_expit, log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import column_or_1d
 
-from .._backend import Array
-from .._network import Perceptron
+from .._backend import NUMPY, Array, on_device
+from .._network import log_softmax
 from ._base import Base
-from ._table import Table, on_host
+from ._table import Table, dispatched, fetched, home_of
 
 
 class NaturalGradientClassifier(Base, ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -71,22 +70,23 @@ class NaturalGradientClassifier(Base, ClassifierMixin, BaseEstimator):  # type: 
         if self._several != (y.ndim == 2):
             raise ValueError(f"y must have as many axes as in the first fit; got shape {y.shape}.")
         if self._several:
-            return Table(X, y.astype(X.dtype), weights)
+            return Table(X, y.astype(np.float32), weights)
         if new := set(np.unique(y).tolist()) - set(self.classes_.tolist()):
             raise ValueError(
                 f"y has the labels {sorted(new)}, which are not among the classes "
                 f"{self.classes_.tolist()}. List all classes in the first partial_fit, or call fit "
                 "with warm_start=False."
             )
-        z = (y[:, None] == self.classes_).astype(X.dtype)
+        z = (y[:, None] == self.classes_).astype(np.float32)
         return Table(X, z if self._loss == "softmax" else z[:, 1], weights)
 
-    def _decide(self, logits: Array) -> Any:
-        return logits.argmax(axis=1) if self._loss == "softmax" else (logits > 0).astype(int)
+    def _decide(self, logits: Array) -> Array:
+        backend, xp = home_of(logits), home_of(logits).xp
+        several = self._loss != "softmax"
+        return backend.cast(logits > 0 if several else xp.argmax(logits, axis=1), xp.int64)
 
-    def _score(self, held_out: Table, net: Perceptron) -> float:
-        truth, guess = self._decide(held_out.z), self._decide(net(held_out.x))
-        return float(accuracy_score(truth, guess, sample_weight=held_out.weights))
+    def _score(self, z: Array, f: Array, weights: Array) -> float:
+        return float(accuracy_score(self._decide(z), self._decide(f), sample_weight=weights))
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Make one pass of small steps over these rows, which may be few and may lack classes.
@@ -96,27 +96,54 @@ class NaturalGradientClassifier(Base, ClassifierMixin, BaseEstimator):  # type: 
         """
         if classes is None and not self.__sklearn_is_fitted__():
             raise ValueError("The first call of partial_fit must list all the labels as classes=.")
-        classes = None if classes is None else np.unique(on_host("classes", classes))
+        if classes is not None:
+            classes = np.unique(fetched("classes", classes, dispatched(X)))
         return self._partial_fit(X, y, sample_weight, classes)
 
+    @on_device
     def decision_function(self, X: Any) -> Array:
         """The logits: (N,) for two classes, and otherwise (N, p)."""
-        x = self._inputs(X)
+        x = self._inputs(X, "decision_function")
         return self._net(x)
 
+    @on_device
     def predict(self, X: Any) -> Any:
         """The likeliest class of each row or, for several labels a row, 0 or 1 for each."""
-        logits = self.decision_function(X)
-        chosen = self._decide(logits)
-        return chosen if self._several else self.classes_[chosen]
+        x = self._inputs(X, "predict")
+        chosen, backend, classes = self._decide(self._net(x)), self._net.backend, self.classes_
+        if self._several:
+            return chosen
+        if backend is NUMPY or classes.dtype.kind not in "biuf":
+            return classes[backend.read(chosen)]
+        return backend.xp.take(
+            backend.put(classes, getattr(backend.xp, classes.dtype.name)), chosen
+        )
 
+    def _log_chances(self, logits: Array) -> Array:
+        backend = self._net.backend
+        if self._loss == "softmax":
+            return log_softmax(backend, logits)
+        logits = logits if self._several else backend.xp.stack([-logits, logits], axis=1)
+        return -backend.xp.logaddexp(backend.xp.zeros_like(logits), -logits)
+
+    @on_device
     def predict_log_proba(self, X: Any) -> Array:
         """The logarithm of `predict_proba`, which stays finite where that underflows."""
-        logits = self.decision_function(X)
-        if self._loss == "softmax":
-            return log_softmax(logits, axis=1)
-        return log_expit(logits if self._several else np.stack([-logits, logits], axis=1))
+        x = self._inputs(X, "predict_log_proba")
+        return self._log_chances(self._net(x))
 
-    def predict_proba(self, X: Any) -> Array:
-        """The probability of each of `classes_`, (N, classes)."""
-        return np.exp(self.predict_log_proba(X))
+    @on_device
+    def predict_proba(self, X: Any, return_std: bool = False) -> Any:
+        """The probability of each of `classes_`, (N, classes).
+
+        With `return_std`, also the standard deviation of each, by the delta method.
+        """
+        x = self._inputs(X, "predict_proba")
+        backend, xp, logits = self._net.backend, self._net.backend.xp, self._net(x)
+        chances = xp.exp(logs := self._log_chances(logits))
+        if not return_std:
+            return chances
+        # A probability changes by the root of this gain times the change that the bars describe.
+        gain = logs if self._loss == "softmax" else logs + self._log_chances(-logits)
+        std = xp.exp(gain / 2) * xp.sqrt(self._bars()(x))
+        return chances, backend.cast(std, chances.dtype)

@@ -1,136 +1,162 @@
-"""Error bars by the delta method, for a network fitted by penalised least squares.
+"""Error bars by the delta method, for a network fitted with a penalty.
 
 With J the Jacobian on the training rows and P = JᵀJ + αI, the parameters' covariance is
 P⁻¹(JᵀΣJ + σ̄²αI)P⁻¹. Σ holds each output's noise variance and σ̄² is their mean, so for one output
-it is σ²P⁻¹. All is in standardised terms and float64.
+it is σ²P⁻¹. For classes, JᵀSJ replaces JᵀJ and Σ is I. All is in standardised terms and float64.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator, cg
 
-from .._backend import NUMPY, Array, slabs
+from .._backend import NUMPY, Array, slabs, spec
+from .._deferred import Deferred as Deferred  # pickles of release 0.1.0 name it here
+from .._errors import TooLargeError
 from .._fisher import fisher
-from .._network import Data, Perceptron, Tangent
+from .._linalg import ConjugateGradients
+from .._network import Data, Parts, Perceptron, Tangent
 from ..optim._evidence import noise_variance
 
 _LARGEST = 2500  # order of a matrix that is formed
 _MOST_ENTRIES = 2**25  # of a Jacobian that is kept
-_MOST_HELD = 2**22  # entries of a table
 _LEAST_RIDGE = 1e-10  # α/N. Without any, P is singular for a network with units to spare.
 _PROBES, _TOL, _STEPS = 2, 3e-3, 200  # of the estimate of a trace
 
 
-def _tangent(net: Perceptron, x: Array, weights: Array) -> Tangent:
-    weights = None if weights is None else weights[None, :, None]
-    data = Data(NUMPY, NUMPY.cast(x[None]), None, weights=weights)
-    return Tangent(data, net.parts, net.activation, net.layout)
+def _tangent(net: Perceptron, x: Array, loss: int, weights: Array = None) -> Tangent:
+    """Its matrix is the sum over the rows, and not their mean."""
+    backend, rows = net.backend, x.shape[0]
+    weights = backend.zeros((rows,)) + 1 if weights is None else weights
+    x, weights = backend.cast(x[None, ...]), rows * weights[None, :, None]
+    return Tangent(
+        Data(backend, x, None, loss, weights=weights), net.parts, net.activation, net.layout
+    )
 
 
-def _jacobians(net: Perceptron, x: Array, weights: Array = None) -> Iterator[Array]:
-    """Slabs of J, (d, p, rows), times the roots of the weights."""
-    for block in slabs(len(x), 2**14):
-        tangent = _tangent(net, x[block], None if weights is None else weights[block])
-        for some in tangent.slabs():
-            yield (
-                tangent.columns(some).reshape(net.layout.d, net.layout.p, -1) * len(x[block]) ** 0.5
-            )
+def _pieces(net: Perceptron, x: Array, loss: int, weights: Array = None) -> Iterator[Tangent]:
+    for rows in slabs(x.shape[0], 2**14):
+        yield _tangent(net, x[rows, :], loss, None if weights is None else weights[rows])
 
 
-def _gram(J: Array) -> Array:
-    J = J.reshape(len(J), -1)
-    return J @ J.T
+def _gram(net: Perceptron, x: Array, loss: int, weights: Array) -> Array:
+    return sum(piece.dense[0, ...] for piece in _pieces(net, x, loss, weights))
 
 
-def _inverted(gram: Array, alpha: float) -> tuple[Array, float]:
-    """(gram + αI)⁻¹, and γ = Tr JᵀJP⁻¹: the number of parameters that the table determines."""
-    values, axes = np.linalg.eigh(gram)
-    values = np.maximum(values, 0)
-    return axes / (values + alpha) @ axes.T, float(np.sum(values / (values + alpha)))
-
-
-def _probed(net: Perceptron, x: Array, weights: Array, alpha: float) -> float:
+def _probed(tangent: Tangent, alpha: float) -> float:
     """γ by Hutchinson's estimator, which forms no matrix.
 
     Even one probe errs by less than the noise's own estimate does from chance.
     """
-    tangent, ridge = _tangent(net, x, weights), alpha / len(x)
-    shape = (net.layout.d, net.layout.d)
-    P = LinearOperator(shape, lambda v: tangent.times(v[None, None])[0, 0] + ridge * v, dtype=float)
-    probes = tangent.probes(_PROBES)[0]
-    return float(np.mean([v @ cg(P, v, rtol=_TOL, maxiter=_STEPS)[0] for v in probes]))
+    backend, probes = tangent.backend, tangent.probes(_PROBES)
+    ones = backend.xp.ones_like(probes[:, 0, :])
+    iteration = ConjugateGradients(
+        backend, lambda V: tangent.times(V) + alpha * V, lambda V: V, ones, ones[:, 0]
+    )
+    solved = iteration.solve(probes, _TOL, _STEPS, strict=True).x
+    return float(backend.read(backend.xp.sum(probes * solved))) / _PROBES
 
 
 class ErrorBars:
-    """`noise` is each output's variance; calling it gives the variance of the network's output."""
+    """`noise`, on the host, is each output's variance. Calling it gives that of the fit."""
 
-    def __init__(self, net: Perceptron, x: Array, z: Array, weights: Array, alpha: float) -> None:
-        """`weights` count rows, or are None."""
-        self._net = net = net.with_parts(net.parts, np.float64)
+    _loss = spec.SQUARED
+
+    def __init__(
+        self, net: Perceptron, x: Array, z: Array, weights: Array, alpha: float, loss: int = _loss
+    ) -> None:
+        """`weights` count rows."""
+        backend, xp = net.backend, net.backend.xp
+        self._net = net = net.with_parts(net.parts, xp.float64)
         d, p, (rows, n) = net.layout.d, net.layout.p, x.shape
-        mass = rows if weights is None else weights.sum()
+        mass, self._loss = float(backend.read(xp.sum(weights))), loss
         self._alpha = alpha = max(alpha, _LEAST_RIDGE * mass)
         self._covariance = self._kept = self._inputs = inverse = None
         if d <= min(_LARGEST, max(rows * p, 500)):
-            inverse, determined = _inverted(sum(map(_gram, _jacobians(net, x, weights))), alpha)
+            inverse, determined = self._inverted(_gram(net, x, loss, weights))
         elif rows * p <= _LARGEST and rows * p * d <= _MOST_ENTRIES:
-            J = np.concat(list(_jacobians(net, x, weights)), axis=-1).reshape(d, -1)
-            dual, determined = _inverted(J.T @ J, alpha)
+            J = _tangent(net, x, loss, weights).columns()[0, ...]
+            dual, determined = self._inverted(J.mT @ J)
             self._kept = J, dual
-        else:  # the sample-free matrix, for Gaussian inputs with the table's covariance
-            determined, self._inputs = _probed(net, x, weights, alpha), 1.0
+        elif loss == spec.SQUARED:  # the sample-free matrix, for Gaussian inputs like the table's
+            determined, self._inputs = _probed(_tangent(net, x, loss, weights), alpha), 1.0
             if n <= _LARGEST:
-                self._inputs = np.cov(x, rowvar=False, aweights=weights, ddof=0) + 1e-6 * np.eye(n)
-        squares = np.average((net(x) - z).reshape(rows, p) ** 2, axis=0, weights=weights) * mass
-        spare = np.float64(mass - determined / p)
-        self.noise = noise_variance(NUMPY, squares, spare)
-        self._mass = max(spare, 1.0)  # over random tables, P⁻¹ is about ((N − γ)G + αI)⁻¹
+                u = backend.cast(x) - weights @ backend.cast(x) / mass
+                self._inputs = u.mT * weights @ u / mass + 1e-6 * backend.eye(n)
+        else:
+            raise TooLargeError(
+                f"Error bars for probabilities need at most {_LARGEST:,} parameters, or that many "
+                f"rows times logits; this fit has {d:,} and {rows * p:,}. Use fewer units or "
+                "columns, or compare fits to resampled rows."
+            )
+        spare, self.noise = np.float64(mass - determined / p), np.ones(p)
+        if loss == spec.SQUARED:
+            squares = backend.read(weights @ xp.reshape(net(x) - z, (rows, p)) ** 2)
+            self.noise = noise_variance(NUMPY, squares, spare)
+        self._mass = float(max(spare, 1))  # over random tables, P⁻¹ is about ((N − γ)G + αI)⁻¹
         if inverse is not None:
-            self._covariance = self.noise.mean() * inverse
-            if p > 1:
-                spread = np.sqrt(self.noise)[:, None]
-                middle = sum(_gram(J * spread) for J in _jacobians(net, x, weights))
+            self._covariance = float(self.noise.mean()) * inverse
+            if p > 1 and loss == spec.SQUARED:
+                middle = self._noisy_gram(x, weights)
                 self._covariance = inverse @ (middle @ inverse + alpha * self._covariance)
 
-    def __call__(self, x: Array) -> Array:
-        """The variance of the output at each row, (N, p)."""
-        alpha, p, variances = self._alpha, len(self.noise), []
-        if self._inputs is not None:
-            inverse = fisher(self._net, cov=self._inputs).inverse(alpha / self._mass)
-        for slab in _jacobians(self._net, x):
-            j = slab.reshape(len(slab), -1)
-            if self._covariance is not None:
-                each = np.sum(j * (self._covariance @ j), axis=0)
-            elif self._kept is not None:
-                J, inverse = self._kept
-                influence = inverse @ (J.T @ j)  # JP⁻¹j
-                unseen = j - J @ influence  # αP⁻¹j
-                each = np.repeat(self.noise, len(influence) // p) @ influence**2
-                each += self.noise.mean() / alpha * np.sum(unseen * unseen, axis=0)
-            else:
-                each = np.sum(j * (inverse @ j), axis=0).reshape(p, -1) / self._mass
-                each *= self.noise[:, None]
-            variances.append(np.maximum(each, 0).reshape(p, -1).T)
-        return np.concat(variances)
+    def _inverted(self, gram: Array) -> tuple[Array, float]:
+        """(gram + αI)⁻¹, and γ = Tr JᵀJP⁻¹: the number of parameters that the table determines."""
+        backend, xp = self._net.backend, self._net.backend.xp
+        values, axes = backend.decompose(xp.linalg.eigh, gram[None, ...])
+        values, axes = backend.at_least(values[0, :], 0.0), axes[0, ...]
+        determined = backend.read(xp.sum(values / (values + self._alpha)))
+        return axes / (values + self._alpha) @ axes.mT, float(determined)
 
+    def _noisy_gram(self, x: Array, weights: Array) -> Array:
+        """JᵀΣJ, from the network whose outputs are multiplied by their noise."""
+        net, backend, ones = self._net, self._net.backend, self._net.backend.xp.ones_like
+        (W, a, b, c), spread = net.parts, backend.put(np.sqrt(self.noise))
+        gram = _gram(net.with_parts(Parts(W, a * spread, b, c), net.dtype), x, self._loss, weights)
+        gains = net.layout.join(
+            backend, Parts(ones(W), ones(a) * spread, ones(b), ones(c) * spread)
+        )
+        return gains.mT * gram * gains
 
-class Deferred:
-    """`ErrorBars`, made on first use, since most fits are never asked for them.
-
-    Until then it holds the table. So a large table, or being pickled, makes them at once.
-    """
-
-    def __init__(self, net: Perceptron, x: Array, *rest: Any) -> None:
-        self._held: Any = (net, x, *rest)
-        if x.size > _MOST_HELD:
-            self.get()
-
-    def get(self) -> ErrorBars:
-        held = self._held
-        self._held = bars = held if isinstance(held, ErrorBars) else ErrorBars(*held)
-        return bars
+    @functools.cached_property
+    def _sample_free(self) -> Any:
+        return fisher(self._net, cov=self._inputs).inverse(self._alpha / self._mass)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_held": self.get()}
+        return {name: value for name, value in vars(self).items() if name != "_sample_free"}
+
+    def consistent(self) -> bool:
+        """Whether its arrays, which may come from a file, suit its network."""
+        layout, shapes = self._net.layout, [self.noise.shape]
+        if self._covariance is not None:
+            return [*shapes, self._covariance.shape] == [(layout.p,), (layout.d,) * 2]
+        if self._kept is None:
+            inputs = getattr(self._inputs, "shape", (layout.n,) * 2)
+            return [*shapes, inputs] == [(layout.p,), (layout.n,) * 2]
+        J, dual = self._kept
+        return [*shapes, J.shape[0], dual.shape] == [(layout.p,), layout.d, (J.shape[1],) * 2]
+
+    def _variances(self, j: Array) -> Array:
+        """Of each column of (d, p·rows) times θ."""
+        backend, xp, p = self._net.backend, self._net.backend.xp, len(self.noise)
+        if self._covariance is not None:
+            return xp.sum(j * (self._covariance @ j), axis=0)
+        if self._kept is None:
+            noise = backend.put(np.repeat(self.noise, j.shape[1] // p))
+            return xp.sum(j * (self._sample_free @ j), axis=0) * noise / self._mass
+        J, inverse = self._kept
+        influence = inverse @ (J.mT @ j)  # JP⁻¹j
+        unseen = j - J @ influence  # αP⁻¹j
+        seen = backend.put(np.repeat(self.noise, J.shape[1] // p)) @ influence**2
+        return seen + float(self.noise.mean()) / self._alpha * xp.sum(unseen * unseen, axis=0)
+
+    def __call__(self, x: Array) -> Array:
+        """The variance of each output at each row, (N, p). For classes, that of Rf: RᵀR = S."""
+        backend, xp, p = self._net.backend, self._net.backend.xp, len(self.noise)
+        variances = [
+            xp.reshape(self._variances(piece.columns(rows)[0, ...]), (p, -1)).mT
+            for piece in _pieces(self._net, x, self._loss)
+            for rows in piece.slabs()
+        ]
+        return backend.at_least(xp.concat(variances), 0.0)

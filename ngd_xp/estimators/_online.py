@@ -12,7 +12,7 @@ from .._train import TrainResult, train
 from ..optim import AdaptiveNaturalGradient, NaturalGradient
 
 _ROWS = 32  # in an update
-_PRIOR_ROWS, _MEMORY_ROWS = 50, 1000  # what the start counts for; how many rows are remembered
+_PRIOR_ROWS, REMEMBERED_ROWS = 50, 1000  # what the start counts for; how many rows are remembered
 _LARGEST_INVERSE = 1000
 
 
@@ -29,7 +29,9 @@ class _Penalised(Objective):
 
     def measure(self, point: Perceptron, slopes: bool) -> Evaluation:
         answer = self._examples.evaluate(point)
-        return answer._replace(gradient=answer.gradient + self._ridge * point.flat)
+        return answer._replace(
+            gradient=answer.gradient + point.backend.put(self._ridge) * point.flat
+        )
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class _Averaging:
     For a linear model that is recursive least squares, so it needs no rate.
     """
 
-    ridge: Array  # (d,)
+    ridge: Array  # (d,), on the host
 
     def _rule(self, share: float) -> AdaptiveNaturalGradient | NaturalGradient:
         damping = float(self.ridge.max())
@@ -52,7 +54,7 @@ class _Averaging:
 
     def update(self, net: Perceptron, state: Any, objective: Any) -> tuple[Perceptron, Any]:
         rows, inner = state[0] + objective.rows, state[1]
-        rule = self._rule(objective.rows / min(rows + _PRIOR_ROWS, _MEMORY_ROWS))
+        rule = self._rule(objective.rows / min(rows + _PRIOR_ROWS, REMEMBERED_ROWS))
         net, inner = rule.update(net, inner, _Penalised(objective, self.ridge))
         return net, (rows, inner)
 
@@ -60,6 +62,6 @@ class _Averaging:
 def one_pass(
     net: Perceptron, batch: tuple[Array, ...], loss: str, ridge: float, state: Any, rng: Any
 ) -> TrainResult:
-    decays = np.arange(net.layout.d) < net.W.size + net.a.size
+    decays = np.arange(net.layout.d) < net.layout.span("b").start
     options = {"loss": loss, "batch_size": _ROWS, "shuffle": True, "rng": rng, "state": state}
     return train(net, [batch], optimizer=_Averaging(ridge * decays), progress=False, **options)

@@ -7,10 +7,8 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from .._backend import Array
-from .._network import Perceptron
+from .._backend import Array, on_device
 from ._base import Base
-from ._error_bars import Deferred
 from ._table import FLOATS, Table
 
 
@@ -34,7 +32,8 @@ class NaturalGradientRegressor(Base, RegressorMixin, BaseEstimator):  # type: ig
     max_iter : int
         The most iterations. Each uses the whole table.
     tol, n_iter_no_change : float, int
-        A fit stops once the loss has moved by less than `tol` in so many iterations in a row.
+        A fit stops once so many iterations together have moved the loss by less than 10⁴·`tol` of
+        its standard errors, or once the residuals are under `tol` times the targets' spread.
     early_stopping, validation_fraction : bool, float
         Whether to hold out that share of the rows, stop on their score instead, and keep the
         network that scored best.
@@ -51,7 +50,7 @@ class NaturalGradientRegressor(Base, RegressorMixin, BaseEstimator):  # type: ig
     alpha_ : float
         The α that was used.
     noise_std_ : float or array, (p,)
-        The estimated noise in the targets; None after `partial_fit`.
+        The estimated noise in the targets.
     loss_, loss_curve_, n_iter_
         The last and every loss, with the penalty but for `partial_fit`,
         and the iterations of the last call.
@@ -79,29 +78,24 @@ class NaturalGradientRegressor(Base, RegressorMixin, BaseEstimator):  # type: ig
         y = check_array(y, dtype=FLOATS, ensure_2d=False, input_name="y")
         return Table.weighted(X, y, sample_weight)
 
-    def _score(self, held_out: Table, net: Perceptron) -> float:
-        return float(r2_score(held_out.z, net(held_out.x), sample_weight=held_out.weights))
-
-    def _finish(self, table: Table | None) -> None:
-        self._error_bars = None
-        if table is not None:
-            x, z, weights = table
-            weights = None if weights is None else weights * (table.mass() / weights.sum())
-            self._error_bars = Deferred(self._net, x, z, weights, self.alpha_)
+    def _score(self, z: Array, f: Array, weights: Array) -> float:
+        return float(r2_score(z, f, sample_weight=weights))
 
     @property
     def noise_std_(self) -> Any:
         """The estimated noise in the targets."""
         check_is_fitted(self)
-        if self._error_bars is None:
+        if self._error_bars is None:  # a stream that release 0.1.0 pickled
             return None
-        noise = np.sqrt(self._error_bars.get().noise) * self._scaled[1].spread
-        return noise if self._net.a.ndim > 1 else float(noise[0])
+        with self._net.backend.scope():
+            noise = np.sqrt(self._bars().noise) * self._scaled[1].spread
+            return self._net.backend.put(noise) if self._net.layout.outputs else float(noise[0])
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Make one pass of small steps over these rows, which may be few."""
         return self._partial_fit(X, y, sample_weight)
 
+    @on_device
     def predict(self, X: Any, return_std: bool = False, *, include_noise: bool = True) -> Any:
         """The predictions, (N,) or (N, p), and if asked their standard deviations.
 
@@ -115,16 +109,12 @@ class NaturalGradientRegressor(Base, RegressorMixin, BaseEstimator):  # type: ig
             By default it is that of a new observation, so it includes `noise_std_`. With False it
             is that of the fitted function.
         """
-        x, outputs = self._inputs(X), self._scaled[1]
-        f = self._net(x)
-        mean = (f * outputs.spread + outputs.mean).astype(f.dtype)
+        x = self._inputs(X, "predict")
+        outputs, backend = self._scaled[1], self._net.backend
+        mean = outputs.undo(self._net(x))
         if not return_std:
             return mean
-        if self._error_bars is None:
-            raise ValueError(
-                "Error bars need the whole table, which partial_fit does not keep. Call fit, with "
-                "warm_start=True to keep the network."
-            )
-        bars = self._error_bars.get()
-        variance = bars(x) + bool(include_noise) * bars.noise
-        return mean, (np.sqrt(variance) * outputs.spread).reshape(f.shape).astype(f.dtype)
+        bars, xp = self._bars(), backend.xp
+        variance = bars(x) + backend.put(bool(include_noise) * bars.noise)
+        std = xp.reshape(xp.sqrt(variance) * backend.put(outputs.spread), mean.shape)
+        return mean, backend.cast(std, mean.dtype)

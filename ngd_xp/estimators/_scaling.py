@@ -1,29 +1,38 @@
 """Standardise columns of any size, and move a network between raw and standardised terms."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.preprocessing import StandardScaler
 
 from .. import _activations
 from .._backend import NUMPY, Array
 from .._inputs import Affine
 from .._network import Parts, Perceptron
+from ._table import Table, home_of, host_parts, with_host_parts
 
 _ROUNDING = 2.0**-49  # of the moments, which are float64
+_SAME = 1e-13  # of a spread
 _PROBES = 64  # Gaussian inputs, at which a function's slopes are measured
 
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """The map (x − mean)/spread, column by column. A constant column has no spread, and gives 0."""
+    """The map (x − mean)/spread, column by column. A constant column has no spread, and gives 0.
+
+    Its own arrays are on the host, wherever x is.
+    """
 
     mean: Array
     spread: Array
     unit: Array = None  # a power of two for each column, which keeps its squares in range
-    moments: StandardScaler = None
+    variance: Array = None  # in those units
+    weight: float = 0.0  # of the rows behind it
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (scaler := state.pop("moments", None)) is not None:  # release 0.1.0 kept one
+            state |= {"variance": scaler.var_, "weight": float(np.max(scaler.n_samples_seen_))}
+        vars(self).update(state)
 
     @classmethod
     def identity(cls, size: int) -> "Scaling":
@@ -32,30 +41,50 @@ class Scaling:
     @classmethod
     def of(cls, x: Array, weights: Array, earlier: "Scaling | None" = None) -> "Scaling":
         """From these rows and, if given, those behind `earlier`."""
-        peak = np.abs(x).max(axis=0).astype(np.float64)
-        unit, moments = np.ldexp(0.5, np.frexp(peak)[1]) * (peak > 0), StandardScaler()
+        backend, weights = home_of(x), np.ones(x.shape[0]) if weights is None else weights
+        xp, weight = backend.xp, float(weights.sum())
+        peak = backend.read(xp.max(xp.abs(x), axis=0)).astype(np.float64)
+        unit = np.ldexp(0.5, np.frexp(peak)[1]) * (peak > 0)
+        unit = unit if earlier is None else np.maximum(unit, earlier.unit)
+        divisor, shares = unit + (unit == 0), backend.put(weights / weight)
+        u = backend.cast(x) / backend.put(divisor)
+        u -= (rough := shares @ u)
+        rest = shares @ u
+        u *= u
+        mean, variance = backend.read(xp.stack([rough + rest, shares @ u - rest * rest]))
         if earlier is not None:
-            unit, moments = np.maximum(unit, earlier.unit), copy.deepcopy(earlier.moments)
-            shrink = earlier.unit / (unit + (unit == 0))
-            moments.mean_, moments.var_ = moments.mean_ * shrink, moments.var_ * shrink**2
-        moments.partial_fit(x / (unit + (unit == 0)), sample_weight=weights)
-        spread = np.sqrt(np.maximum(moments.var_, 0))
-        varies = spread > max(_ROUNDING, float(np.finfo(x.dtype).eps)) * np.abs(moments.mean_)
+            weight += earlier.weight
+            share, gap = earlier.weight / weight, earlier.mean / divisor - mean
+            before = earlier.variance * (earlier.unit / divisor) ** 2
+            mean = mean + share * gap
+            variance = share * before + (1 - share) * (variance + share * gap**2)
+        spread = np.sqrt(np.maximum(variance, 0))
+        varies = spread > max(_ROUNDING, float(xp.finfo(x.dtype).eps)) * np.abs(mean)
         if earlier is not None:  # a float32 batch does not undo what float64 ones have resolved
             varies |= earlier.spread > 0
-        return cls(moments.mean_ * unit, spread * varies * unit, unit, moments)
+        return cls(mean * unit, spread * varies * unit, unit, variance, weight)
 
     @property
     def _divisor(self) -> Array:
         return np.where(self.spread > 0, self.spread, np.inf)
 
     def __call__(self, x: Array, dtype: Any) -> Array:
-        x = x - self.mean
-        x /= self._divisor
-        return np.ascontiguousarray(x, dtype)
+        backend = home_of(x)
+        x = backend.cast(np.ascontiguousarray(x) if backend is NUMPY else x) - backend.put(
+            self.mean
+        )
+        x /= backend.put(self._divisor)
+        return backend.cast(x, dtype)
 
-    def equals(self, other: "Scaling") -> bool:
-        return np.array_equal(self.mean, other.mean) and np.array_equal(self.spread, other.spread)
+    def undo(self, u: Array) -> Array:
+        backend = home_of(u)
+        raw = backend.cast(u) * backend.put(self.spread) + backend.put(self.mean)
+        return backend.cast(raw, u.dtype)
+
+    def matches(self, other: "Scaling") -> bool:
+        """To rounding, which differs between machines."""
+        gaps = np.abs([self.mean - other.mean, self.spread - other.spread])
+        return bool((gaps <= _ROUNDING * np.abs(self.mean) + _SAME * self.spread).all())
 
     def locate(self, other: "Scaling") -> tuple[Array, Array]:
         """The other's mean and spread, in this one's standardised terms."""
@@ -65,8 +94,15 @@ class Scaling:
 Scalings = tuple[Scaling, Scaling]  # of the inputs, and of the targets
 
 
-def _moved(net: Perceptron, old: Scalings, new: Scalings) -> Parts:
-    W, a, b, c = Affine(NUMPY, *old[0].locate(new[0])).forward(Parts(*map(NUMPY.cast, net.parts)))
+def standardised(table: Table, scaled: Scalings, net: Perceptron) -> Table:
+    """All on the network's device."""
+    put, (x, z, weights) = net.backend.put, table
+    x, z = scaled[0](x, net.dtype), scaled[1](put(z), net.dtype)
+    return Table(x, z, None if weights is None else put(weights))
+
+
+def _moved(parts: Parts, old: Scalings, new: Scalings) -> Parts:
+    W, a, b, c = Affine(NUMPY, *old[0].locate(new[0])).forward(parts)
     shift, gain = new[1].locate(old[1])
     return Parts(W, a * gain, b, c * gain + shift)
 
@@ -74,8 +110,8 @@ def _moved(net: Perceptron, old: Scalings, new: Scalings) -> Parts:
 def on_raw_table(net: Perceptron, scaled: Scalings) -> Perceptron:
     plain = Scaling.identity(net.layout.n), Scaling.identity(net.layout.p)
     with np.errstate(all="ignore"):
-        raw = net.with_parts(_moved(net, scaled, plain), net.dtype)
-    if not np.isfinite(raw.parameters).all():
+        raw = with_host_parts(net, _moved(host_parts(net), scaled, plain))
+    if not net.backend.holds(net.backend.xp.isfinite(raw.flat)):
         raise ValueError(f"On the raw X and y, the weights overflow {net.dtype}. Rescale X or y.")
     return raw
 
@@ -87,11 +123,11 @@ def rescaled(net: Perceptron, old: Scalings, new: Scalings, rows: float) -> Perc
     are kept only while k² is below the evidence for them: `rows` times the mean square of the
     function's slope along that column. Past it they fade as 1/k², to a constant column's zero.
     """
-    parts, W = _moved(net, old, new), NUMPY.cast(net.W)
-    probes = np.random.default_rng(0).normal(size=(_PROBES, len(W)))
-    slopes = _activations.derivative(net.activation, NUMPY, probes @ W + net.b)
-    squares = np.vecdot(W @ (slopes.T @ slopes * (parts.a[0] @ parts.a[0].T)), W) / _PROBES
+    backend, parts = net.backend, host_parts(net)
+    W, a = parts.W[0].T, _moved(parts, old, new).a[0]
+    drives = np.random.default_rng(0).normal(size=(_PROBES, len(W))) @ W + parts.b
+    slopes = backend.read(_activations.derivative(net.activation, backend, backend.put(drives)))
+    squares = np.vecdot(W @ (slopes.T @ slopes * (a @ a.T)), W) / _PROBES
     reach, widening = np.sqrt(np.maximum(rows * squares, 1)), old[0].locate(new[0])[1]
     kept = (reach / np.maximum(widening, reach)) ** 2
-    faded = net.with_parts(net.parts._replace(W=net.parts.W * kept), np.float64)
-    return net.with_parts(_moved(faded, old, new), net.dtype)
+    return with_host_parts(net, _moved(parts._replace(W=parts.W * kept), old, new))

@@ -3,12 +3,38 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn import get_config
 
-from .._backend import NUMPY, Array, backend_of, sharded, shards
+from .._backend import NUMPY, Array, Backend, backend_of, sharded, shards
 from .._checks import as_floats, check_unmasked
-from .._network import Data
+from .._network import Data, Parts, Perceptron
 
 FLOATS = (np.float64, np.float32)
+
+
+def home_of(value: Any) -> Backend:
+    return backend_of(value) or NUMPY
+
+
+def dispatched(X: Any) -> Backend:
+    """Where a fit to `X` runs."""
+    return home_of(X) if get_config()["array_api_dispatch"] else NUMPY
+
+
+def host_parts(net: Perceptron) -> Parts:
+    """In float64."""
+    return Parts(*(NUMPY.cast(net.backend.read(part)) for part in net.parts))
+
+
+def with_host_parts(net: Perceptron, parts: Parts) -> Perceptron:
+    return net.with_parts(Parts(*map(net.backend.put, parts)), net.dtype)
+
+
+def fetched(name: str, value: Any, backend: Backend) -> Any:
+    """Targets, labels or weights, which are checked on the host wherever the fit runs."""
+    home = home_of(value)
+    moves = home is not NUMPY and (backend is not NUMPY or get_config()["array_api_dispatch"])
+    return home.read(home.values(value)) if moves else on_host(name, value)
 
 
 def on_host(name: str, value: Any) -> Any:
@@ -25,12 +51,15 @@ def on_host(name: str, value: Any) -> Any:
         return np.asarray(home.values(value))
     except (TypeError, ValueError, RuntimeError, BufferError):  # each library has its own
         raise TypeError(
-            f"{name} is an array of {home}, but the estimators run on NumPy. Copy it to the host, "
-            f'as with numpy.from_dlpack({name}, device="cpu"), or use ngd_xp.train on the device.'
+            f"{name} is an array of {home}, but this estimator runs on NumPy. Copy it to the host, "
+            f'as with numpy.from_dlpack({name}, device="cpu"), or fit on the device after '
+            "sklearn.set_config(array_api_dispatch=True)."
         ) from None
 
 
 class Table(NamedTuple):
+    """Until it is standardised, only `x` may be on a device."""
+
     x: Array
     z: Array  # (N, p), or (N,) for a network whose output has no axis
     weights: Array = None
@@ -41,20 +70,49 @@ class Table(NamedTuple):
         if sample_weight is None:
             return cls(x, z)
         name = "sample_weight"
-        weights = NUMPY.cast(as_floats(name, on_host(name, sample_weight), NUMPY, np.float64))
-        table = cls(x, z, weights if weights.ndim else np.full(len(x), weights))
+        weights = as_floats(name, fetched(name, sample_weight, home_of(x)), NUMPY, np.float64)
+        table = cls(x, z, NUMPY.cast(weights if weights.ndim else np.full(len(z), weights)))
         table.mass()  # checks the weights
-        return table.take(table.weights > 0)
+        return table.take(np.flatnonzero(table.weights))
+
+    @property
+    def rows(self) -> int:
+        return int(self.z.shape[0])
 
     def take(self, rows: Array) -> "Table":
-        return Table(*(None if part is None else part[rows] for part in self))
+        def of(part: Array) -> Array:
+            if (home := home_of(part)) is NUMPY:
+                return part[rows]
+            return home.xp.take(part, home.put(rows, home.xp.int64), axis=0)
+
+        return Table(*(None if part is None else of(part) for part in self))
+
+    def thinned(self, most: int) -> "Table":
+        """A copy of at most so many rows, evenly spaced."""
+        return self.take(np.linspace(0, self.rows - 1, min(most, self.rows)).astype(np.intp))
+
+    def then(self, more: "Table", most: int) -> "Table":
+        """The last rows of the two together, as a copy."""
+
+        def joined(*parts: Array) -> Array:
+            latest = [part[max(part.shape[0] - most, 0) :, ...] for part in parts]
+            whole = home_of(parts[0]).xp.concat(latest)
+            return whole[max(whole.shape[0] - most, 0) :, ...]
+
+        return Table(*map(joined, self.counted(), more.counted()))
+
+    def counted(self, mass: float | None = None) -> "Table":
+        """With weights, which add up to `mass` if that is given."""
+        weights = np.ones(self.rows) if self.weights is None else self.weights
+        return self._replace(weights=weights if mass is None else weights * (mass / weights.sum()))
 
     def mass(self) -> float:
         """How many rows it counts as."""
         if self.weights is None:
-            return len(self.x)
-        return float(Data(NUMPY, self.x[None], None).weighted(self.weights, (len(self.x),)).mass[0])
+            return self.rows
+        data = Data(NUMPY, np.empty((1, self.rows, 0)), None)
+        return float(data.weighted(self.weights, (self.rows,)).mass[0])
 
-    def totals(self) -> Array:
+    def totals(self) -> tuple[float, float]:
         """The number of rows, and their weight."""
-        return np.array([len(self.x), len(self.x) if self.weights is None else self.weights.sum()])
+        return float(self.rows), float(self.rows if self.weights is None else self.weights.sum())

@@ -2,14 +2,14 @@
 
 import functools
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from .._backend import Array, on_device, sharded, spec
 from .._checks import as_number
 from .._models import within_range
 from .._network import Evaluation
 from .._objective import Function, Objective, Table, as_objective
-from ._evidence import FIRST_DECAY, guess_determined, reestimated
+from ._evidence import FIRST_DECAY, Search, guess_determined, reestimated
 from ._newton import Newton, Step, refitted
 from ._protocol import Needs
 from ._schedules import PerRun, as_per_run, each_run
@@ -82,6 +82,8 @@ class DampedNaturalGradient:
     matrix: str = "fisher"
     weight_decay: float | str = 0.0
 
+    _search: ClassVar[Search] = Search()
+
     def __post_init__(self) -> None:
         if not isinstance(self.matrix, str) or self.matrix not in _MATRICES:
             raise ValueError(f"matrix must be one of {_MATRICES}; got {self.matrix!r}.")
@@ -125,20 +127,26 @@ class DampedNaturalGradient:
             return None
         return objective.penalty * (decay_of(self, state) / objective.data.mass)[:, None]
 
+    def _by_data(
+        self, newton: Newton, gradient: Array, damping: Array, ridge: Array, count: bool
+    ) -> Step:
+        return newton.by_data(gradient, damping, ridge, count)
+
     def _step(self, newton: Newton, state: DampedState, gradient: Array, ridge: Array) -> Step:
         backend, count = newton.backend, self.weight_decay == "evidence"
         asked = (backend.cast(gradient), state.damping, ridge)
         if self.matrix == "fisher":
             return newton.by_fisher(gradient, state.damping, ridge, count)
+        whole = (*asked[:2], 0 * asked[0] if ridge is None else ridge, count)
         trusted = (state.doubts < _DOUBTS) & (self.matrix == "auto")
         always, never = backend.all_true([trusted, ~trusted])
         if never:
-            return newton.by_data(*asked, count)
+            return self._by_data(newton, *whole)
         guess = guess_determined(newton.net, newton.objective) if count else None
         step = Step(newton.by_fisher(*asked, False).change, guess)
         if always:
             return step
-        steps = zip(step, newton.by_data(*asked, count), strict=True)
+        steps = zip(step, self._by_data(newton, *whole), strict=True)
         return Step(*(_choose(backend.xp, trusted, *each) for each in steps))
 
     def _trial(self, net: Any, answer: Evaluation, state: DampedState, objective: Any) -> _Trial:
@@ -183,7 +191,7 @@ class DampedNaturalGradient:
             answer = Evaluation(*map(choose, tried, answer))
             if determined is not None:
                 assert isinstance(table, Table)
-                new = reestimated(net, table, answer.loss, determined, decay, rises)
+                new = reestimated(net, table, answer.loss, determined, decay, rises, self._search)
                 decay, rises = map(choose, new, (decay, rises))
         table.remember(net, answer)
         known = None if table is objective else (net, answer)

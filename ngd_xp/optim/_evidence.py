@@ -1,5 +1,7 @@
 """MacKay's evidence rule for the decay of the weights. docs/explanation/training.md gives it."""
 
+from typing import NamedTuple
+
 from .. import _activations
 from .._backend import Array, Backend, spec
 from .._inputs import average
@@ -9,12 +11,16 @@ from .._objective import Table
 FIRST_DECAY = 0.1
 
 _LEAST, _MOST = 1e-12, 1e6
-# The rule takes the fitted hidden units as given, and so overfits small tables. Of the factors 1,
-# 2, 3 and 5, the last did best on those tried.
-_CAUTION = 5.0
 _SHARE = 0.4  # of `_chance`: the most that α may be
-_RISE, _FALL = 1.5, 4.0  # the most that α moves in a step
+_FALL = 4.0  # the most that α is divided by in a step
 _RISES = 25  # after so many it only falls, or the fit and α could circle each other for ever
+
+
+class Search(NamedTuple):
+    # The rule takes the fitted hidden units as given, and so overfits small tables. Of the factors
+    # 1, 2, 3 and 5, the last did best on those tried.
+    caution: float = 5.0
+    rise: float = 1.5  # the most that α is multiplied by in a step
 
 
 def guess_determined(net: Perceptron, table: Table) -> Array:
@@ -47,7 +53,13 @@ def _chance(net: Perceptron, table: Table, variance: Array) -> Array:
 
 
 def reestimated(
-    net: Perceptron, table: Table, loss: Array, determined: Array, decay: Array, rises: Array
+    net: Perceptron,
+    table: Table,
+    loss: Array,
+    determined: Array,
+    decay: Array,
+    rises: Array,
+    search: Search,
 ) -> tuple[Array, Array]:
     """The next α and count of its rises, given that the data determine so many parameters."""
     backend, xp, layout = net.backend, net.backend.xp, net.layout
@@ -56,7 +68,7 @@ def reestimated(
     # The biases are free, but those of idle units are not determined.
     weights = xp.maximum(determined - biases, determined / 2)
     energy = backend.at_least(backend.vecdot(table.penalty * theta, theta), 1e-300)
-    wanted = _CAUTION * weights / energy
+    wanted = search.caution * weights / energy
     if table.loss == spec.SQUARED:
         squares = 2 * mass * backend.cast(loss)
         variance = noise_variance(backend, squares, mass * layout.p - determined)
@@ -65,7 +77,7 @@ def reestimated(
         shares = backend.cast(average(backend, table.data.z, table.data.weights))
         variance = xp.max(shares * (1 - shares), axis=(1, 2))
     wanted = xp.minimum(wanted, _SHARE * _chance(net, table, variance))
-    ceiling = xp.where(rises < _RISES, decay * _RISE, decay)
+    ceiling = xp.where(rises < _RISES, decay * search.rise, decay)
     wanted = xp.minimum(xp.maximum(wanted, decay / _FALL), ceiling)
     wanted = backend.at_most(backend.at_least(wanted, _LEAST), _MOST)
     return wanted, rises + backend.cast(wanted > decay)

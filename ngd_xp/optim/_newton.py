@@ -76,8 +76,7 @@ class Newton:
         return self._with_probes(self._sample_free(damping, ridge, 1 + probes)[0], gradient, probes)
 
     def by_data(self, gradient: Array, damping: Array, ridge: Array, count: bool) -> Step:
-        layout, ridge = self.net.layout, 0 * gradient if ridge is None else ridge
-        d = layout.d
+        layout, d = self.net.layout, self.net.layout.d
         flops = (self.objective.rows * layout.p + 3 * d) * d * d
         if not ((flops <= _FEW_FLOPS or layout.p * d <= _SMALL) and fits((layout.count, d, d))):
             return self.by_iteration(gradient, damping, ridge, count)

@@ -51,7 +51,8 @@ def table(rows=300, seed=0, noise=0.05):
         for estimator, check in estimator_checks_generator(model)
     ],
 )
-def test_the_conventions(estimator, check):
+def test_the_conventions(estimator, check, monkeypatch):
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")  # or the checks of dispatch are skipped
     check(estimator)
 
 
@@ -297,8 +298,6 @@ def test_partial_fit_learns_a_stream_and_survives_pickling(monkeypatch, largest)
     ends = [each.partial_fit(x[:500], y[:500]).predict(x) for each in (model, copy)]
     assert_array_equal(*ends)
     assert model.score(x[2500:], y[2500:]) > 0.98
-    with pytest.raises(ValueError, match="Error bars need the whole table"):
-        model.predict(x, return_std=True)
 
 
 @pytest.mark.parametrize(
@@ -393,7 +392,9 @@ def test_arrays_that_are_not_numpys():
     x, y = (strict.asarray(each, device=strict.Device("device1")) for each in (X, Y))
     for call in (model.fit, model.partial_fit, model.score, Classifier().fit):
         for data in ((x, Y > 0), (X, y)):
-            with pytest.raises(TypeError, match=r"device1.*run on NumPy. Copy it to the host"):
+            with pytest.raises(
+                TypeError, match=r"device1.*Copy it to the host.*array_api_dispatch"
+            ):
                 call(*data)
 
 

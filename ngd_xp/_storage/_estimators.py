@@ -1,0 +1,170 @@
+"""The records of fitted estimators. Importing this needs scikit-learn."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import estimators
+from .._activations import AnyActivation
+from .._deferred import Deferred
+from .._errors import TooLargeError
+from .._network import Perceptron, check_loss
+from ..estimators._error_bars import ErrorBars
+from ..estimators._scaling import Scaling, on_raw_table
+from ._networks import read_network, write_network
+from ._records import InconsistentError, Reader, Record, Writer, fields, require
+from ._results import read_draws, read_state, write_draws, write_state
+from ._values import read_value, write_value
+
+_CLASSES = {name: getattr(estimators, name) for name in estimators.__all__}
+_REPORTED = "loss_ loss_curve_ n_iter_ alpha_ validation_scores_ best_validation_score_"
+_PLAIN = (*_REPORTED.split(), "n_features_in_", "_seen")
+_LABELS = ("classes_", "feature_names_in_")
+_SCALING = ("mean", "spread", "unit", "variance")
+_BARS = ("noise", "_alpha", "_mass", "_covariance", "_kept", "_inputs")
+
+
+def _write_parameters(writer: Writer, model: Any) -> Record:
+    given = model.get_params(deep=False)
+    activation, source, rng = given.pop("activation"), given["random_state"], None
+    if activation != model.net_.activation:
+        raise ValueError("obj has had its activation changed since its fit. Set it back, or refit.")
+    if isinstance(source, np.random.RandomState):
+        state = source.get_state(legacy=False)
+        state = {key: state[key] for key in state if "gauss" not in key}  # only integers are drawn
+        rng = write_draws((getattr(np.random, state["bit_generator"], type(None)), state))
+    elif isinstance(source, np.random.Generator):
+        rng = write_draws((type(source.bit_generator), source.bit_generator.state))
+    given["random_state"] = source if rng is None else type(source).__name__
+    return {"parameters": write_value(writer, "parameters", given), "rng": rng}
+
+
+def _read_parameters(reader: Reader, record: Any, rng: Any) -> dict[str, Any]:
+    given: dict[str, Any] = read_value(reader, record)
+    require(isinstance(given, dict), "the estimator's parameters are not a dict")
+    if rng is not None:
+        (kind, state), source = read_draws(rng), given.get("random_state")
+        require(source in ("Generator", "RandomState"), "its random_state is unknown")
+        bits = kind(0)
+        bits.state = state
+        given["random_state"] = getattr(np.random, str(source))(bits)
+    return given
+
+
+def _write_labels(writer: Writer, name: str, labels: Any) -> Any:
+    if labels is None:
+        return None
+    if labels.dtype != object:
+        return writer.add(name, labels)
+    return [write_value(writer, f"{name}.{i}", x) for i, x in enumerate(labels.tolist())]
+
+
+def _read_labels(reader: Reader, record: Any) -> Any:
+    if isinstance(record, list):
+        return np.array([read_value(reader, x) for x in record], dtype=object)
+    return None if record is None else reader.host(record)
+
+
+def _write_scaling(writer: Writer, name: str, scaling: Scaling) -> Record:
+    arrays = {key: writer.add(f"{name}.{key}", getattr(scaling, key)) for key in _SCALING}
+    return arrays | {"weight": scaling.weight}
+
+
+def _read_scaling(reader: Reader, record: Any, size: int) -> Scaling:
+    kinds = dict.fromkeys(_SCALING[:2], str) | dict.fromkeys(_SCALING[2:], str | None)
+    *names, weight = fields(record, "a scaling", **kinds, weight=float)
+    arrays: Any = [None if name is None else reader.host(name) for name in names]
+    fit = all(x is None or (x.shape, x.dtype) == ((size,), np.float64) for x in arrays)
+    require(fit, f"a scaling must have float64 arrays of {size} entries")
+    return Scaling(*[*arrays, weight])
+
+
+def _write_bars(writer: Writer, deferred: Deferred[ErrorBars] | None) -> Record | None:
+    try:
+        bars = deferred and deferred.get()
+    except TooLargeError:  # a large classifier has none
+        return None
+    if bars is None:
+        return None
+    state = bars.__getstate__()
+    state |= {"noise": state["noise"].tolist(), "_mass": float(state["_mass"])}
+    return {key.lstrip("_"): write_value(writer, f"bars.{key}", state[key]) for key in _BARS}
+
+
+def _read_bars(reader: Reader, record: Record, net: Perceptron, loss: int) -> Deferred[ErrorBars]:
+    values = fields(record, "error bars", **{key.lstrip("_"): object for key in _BARS})
+    state = {key: read_value(reader, x) for key, x in zip(_BARS, values, strict=True)}
+    bars, wide = object.__new__(ErrorBars), net.with_parts(net.parts, net.backend.xp.float64)
+    vars(bars).update(state, noise=np.array(state["noise"], float), _net=wide, _loss=loss)
+    require(bars.consistent(), "the error bars are not of the network's shape")
+    return Deferred(lambda: bars)
+
+
+def write_estimator(writer: Writer, model: Any) -> Record:
+    state = vars(model)
+    values = {key: state[key] for key in _PLAIN} | {"_seen": tuple(map(float, state["_seen"]))}
+    runs = {key: state[f"_{key}"] for key in ("state", "online")}
+    return {
+        "kind": "estimator",
+        "name": type(model).__name__,
+        **_write_parameters(writer, model),
+        "net": write_network(writer, "net", state["_net"]),
+        "loss": state.get("_loss", "squared"),
+        "several": state.get("_several", False),
+        "values": {key: write_value(writer, key, value) for key, value in values.items()},
+        "labels": [_write_labels(writer, key, state.get(key)) for key in _LABELS],
+        "scalings": [_write_scaling(writer, *x) for x in zip("xy", state["_scaled"], strict=True)],
+        "optimizer": write_value(writer, "optimizer", (state["_settings"] or [None])[0]),
+        **{key: run and write_state(writer, run) for key, run in runs.items()},
+        "error_bars": _write_bars(writer, state.get("_error_bars")),
+    }
+
+
+def _read(reader: Reader, record: Record, activation: AnyActivation) -> Any:
+    kinds: dict[str, Any] = {"kind": str, "name": str, "loss": str, "several": bool}
+    kinds |= dict.fromkeys(("parameters", "net", "values"), dict)
+    kinds |= dict.fromkeys(("labels", "scalings"), list)
+    kinds |= dict.fromkeys(("rng", "optimizer", "state", "online", "error_bars"), dict | None)
+    fields(record, "an estimator", **kinds)
+    require(record["name"] in _CLASSES, f"the estimator {record['name']!r} is unknown")
+    given = _read_parameters(reader, record["parameters"], record["rng"])
+    model = _CLASSES[record["name"]](activation=activation, **given)
+    net = read_network(reader, record["net"], activation)
+    layout, loss, several = net.layout, record["loss"], record["several"]
+    require(not layout.batch and len(layout.trained) == 4, "its network is not an estimator's")
+    sizes = zip(record["scalings"], (layout.n, layout.p), strict=True)
+    scaled: Any = tuple(_read_scaling(reader, *each) for each in sizes)
+    fields(record["values"], "an estimator's values", **dict.fromkeys(_PLAIN, object))
+    state = {key: read_value(reader, x) for key, x in record["values"].items()}
+    require(state["n_features_in_"] == layout.n, "its columns are not the network's inputs")
+    classes = layout.p + (loss == "logistic" and not several)
+    for key, entry, size in zip(_LABELS, record["labels"], (classes, layout.n), strict=True):
+        if (labels := _read_labels(reader, entry)) is not None:
+            require(labels.shape == (size,), f"its {key} must have {size} entries")
+            state[key] = labels
+    classifies = hasattr(model, "predict_proba")
+    require(classifies == ("classes_" in state) == (loss != "squared"), "its loss is not its own")
+    state |= {"_loss": loss, "_several": several} if classifies else {}
+    state |= {
+        f"_{x}": record[x] and read_state(reader, record[x], net) for x in ("state", "online")
+    }
+    if state["_online"]:
+        arrays = [x for x in state["_online"].optimizer[1] if hasattr(x, "shape")]
+        require(all({*x.shape[1:]} == {layout.d} for x in arrays), "its stream is of another size")
+    optimizer, bars = read_value(reader, record["optimizer"]), record["error_bars"]
+    vars(model).update(
+        state,
+        net_=on_raw_table(net, scaled),
+        _net=net,
+        _scaled=scaled,
+        _settings=optimizer and (optimizer, activation),
+        _error_bars=bars and _read_bars(reader, bars, net, check_loss(loss, layout.p)),
+    )
+    return model
+
+
+def read_estimator(reader: Reader, record: Record, activation: AnyActivation) -> Any:
+    try:
+        return _read(reader, record, activation)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InconsistentError(f"its estimator cannot be built ({error})") from None

@@ -1,0 +1,40 @@
+"""The records of the preprocessing maps."""
+
+from typing import Any
+
+from .. import preprocessing
+from ._records import InconsistentError, Reader, Record, Writer, fields, require
+from ._values import read_value, write_value
+
+_ALL = {"like": dict, "n": int, "k": int}
+_LINEAR = _ALL | {"state": dict, "centre": bool, "count": int}
+# Each map's attributes, less the underscore, and how they look as JSON.
+_ATTRIBUTES: dict[str, dict[str, Any]] = {
+    "Whitener": _LINEAR,
+    "OnlineWhitener": _LINEAR | {"rate": dict},
+    "Gaussianizer": _ALL | {"knots": dict, "scores": dict},
+    "OnlineGaussianizer": _ALL | {"origin": dict, "moments": dict},
+}
+
+
+def is_map(obj: Any) -> bool:
+    return any(type(obj) is getattr(preprocessing, name) for name in _ATTRIBUTES)
+
+
+def write_map(writer: Writer, obj: Any) -> Record:
+    name, state = type(obj).__name__, obj.__getstate__()
+    values = {key: write_value(writer, key, state[f"_{key}"]) for key in _ATTRIBUTES[name]}
+    return {"kind": "map", "name": name, **values}
+
+
+def read_map(reader: Reader, record: Record) -> Any:
+    name = str(record.get("name"))
+    require(name in _ATTRIBUTES, f"the map {name!r} is unknown")
+    fields(record, "a map", kind=str, name=str, **_ATTRIBUTES[name])
+    state = {f"_{key}": read_value(reader, record[key]) for key in _ATTRIBUTES[name]}
+    obj = object.__new__(getattr(preprocessing, name))
+    try:
+        obj.__setstate__(state)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InconsistentError(f"its {name} cannot be built ({error})") from None
+    return obj

@@ -1,0 +1,79 @@
+"""The estimators under scikit-learn's array API dispatch."""
+
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+import sklearn
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ngd_xp as ngd
+from ngd_xp._backend import Backend
+from ngd_xp.estimators import NaturalGradientClassifier as Classifier
+from ngd_xp.estimators import NaturalGradientRegressor as Regressor
+from ngd_xp.estimators import _error_bars, _starts
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+NORMAL = np.random.default_rng(0).normal(size=(80, 4))
+X, WEIGHTS = NORMAL[:, :3] * [1, 2, 0.5] + 1, np.arange(80.0) % 3
+Y = np.tanh(NORMAL[:, 0] - NORMAL[:, 1]) + 0.1 * NORMAL[:, 3]
+
+
+@pytest.fixture(autouse=True)
+def dispatch():
+    with (
+        mock.patch.dict(os.environ, SCIPY_ARRAY_API="1"),
+        sklearn.config_context(array_api_dispatch=True),
+    ):
+        yield
+
+
+def answers(model, x):
+    return [model.predict(x), *getattr(model, "predict_proba", model.predict)(x, return_std=True)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "y", "options"),
+    [
+        (Regressor, np.c_[Y, X[:, 2]], {"early_stopping": True}),
+        (Regressor, Y, {"n_iter_no_change": 1, "tol": 0.1}),
+        (Classifier, np.digitize(Y, [-0.5, 0, 0.5]), {}),
+        (Classifier, Y > 0, {}),
+    ],
+)
+def test_a_fit_on_the_device_is_the_fit_on_the_host(arrays, monkeypatch, kind, y, options):
+    monkeypatch.setattr(_starts, "_ITERATIONS", 2)
+    options = {"max_iter": 3, "matrix": "gauss-newton", "warm_start": True} | options
+    host, device = (kind(2, random_state=0, **options) for _ in range(2))
+    data = X, y, WEIGHTS
+    for method, rows in (("fit", 80), ("fit", 50), ("partial_fit", 20)):
+        for model, put in ((host, np.asarray), (device, arrays.put)):
+            *given, weights = (put(each[:rows]) for each in data)
+            getattr(model, method)(*given, sample_weight=weights).set_params(early_stopping=False)
+        for found, expected in zip(answers(device, arrays.put(X)), answers(host, X), strict=True):
+            assert_allclose(1.0 * arrays.get(found), expected, rtol=1e-6, atol=1e-9)
+    assert device.score(*map(arrays.put, data)) == pytest.approx(host.score(*data))
+
+
+@pytest.mark.parametrize(("rows", "largest"), [(8, 10), (80, 3)], ids=["dual", "sample-free"])
+def test_every_form_of_the_error_bars(arrays, monkeypatch, tmp_path, rows, largest):
+    monkeypatch.setattr(_error_bars, "_LARGEST", largest)
+    x, model = arrays.put(X[:rows]), Regressor(2, max_iter=1, random_state=0)
+    expected = model.fit(X[:rows], Y[:rows]).predict(X[:rows], return_std=True)[1]
+    ngd.save(tmp_path / "model", model)
+    for moved in (model.fit(x, Y[:rows]), ngd.load(tmp_path / "model", like=x)):
+        assert_allclose(arrays.get(moved.predict(x, return_std=True)[1]), expected, rtol=1e-6)
+
+
+def test_the_table_stays_on_its_device(arrays):
+    x, words = arrays.put(np.float32(X)), np.where(Y > 0, "up", "down")
+    with mock.patch.object(Backend, "read", autospec=True, side_effect=Backend.read) as read:
+        model = Classifier(2, max_iter=2, random_state=0).fit(x, words)
+        assert arrays.get(model.predict_proba(x, return_std=True)[1]).dtype == np.float32
+    assert all(np.prod(call.args[1].shape) < len(X) for call in read.call_args_list)
+    assert_array_equal(np.unique(model.predict(x)), ["down", "up"])
+    if arrays.name != "numpy":
+        with pytest.raises(ValueError, match=r"predict\(\) must use the same namespace and device"):
+            model.predict(X)
