@@ -3,12 +3,11 @@
 import numpy as np
 
 import ngd_xp as ngd
-from ngd_xp._backend import _lapack
+from ngd_xp._backend import NUMPY, Compiled
 from ngd_xp._checks import Pending
 from ngd_xp._fisher import White
 from ngd_xp._fisher.white._inverse import DampedCore
 from ngd_xp._operators import Method
-from ngd_xp_kernels.cpu import solver as cpu
 
 from .common import machine, median_seconds
 from .suites.harness import DAMPING, problem
@@ -27,8 +26,8 @@ def kernel_or_lapack():
         A = root @ root.mT / (2 * size)
         given = (A, np.ones((1, size)), np.zeros(1), 0.0)
         calls = (
-            lambda given=given: cpu.factor(*given),
-            lambda given=given: _lapack.cholesky(cpu.factor(*given, only_scale=True)[0]),
+            lambda given=given: Compiled.factor(NUMPY, *given),
+            lambda given=given: NUMPY.factor_by_lapack(*given),
         )
         times = (median_seconds(call, 31) for call in calls)
         print(f"{size:5}", *(f"{time * 1e6:11.1f}" for time in times))

@@ -185,7 +185,7 @@ def as_positive(
     backend, size = pending.backend, math.prod(shape)
     xp = backend.xp
     if isinstance(value, float | int):
-        return backend.zeros((size,)) + as_number(name, value, zero=zero)
+        return backend.full((size,), as_number(name, value, zero=zero))
     array = backend.cast(as_floats(name, value, backend, xp.float64, pending))
     if tuple(array.shape) not in ((), shape):
         raise ValueError(

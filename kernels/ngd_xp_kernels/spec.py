@@ -59,6 +59,8 @@ CROSS_EDGES = np.array([-11.5, -7.0, -3.5, 0.0, 3.5, 7.0, 11.5])
 MAX_TERMS = 512
 DECAY = 40.0
 RESOLUTION = 10.0
+ROOTS = np.sqrt(np.arange(MAX_TERMS + 4.0))
+OVER_ROOTS = 1 / np.maximum(ROOTS, 1)
 
 # Parseval's remainder is rounding noise below PARSEVAL_FLOOR. The tail is then estimated as
 # TAIL_FACTOR times the energy of the last TAIL_TERMS coefficients.
@@ -73,6 +75,12 @@ SMALLEST_PIVOT = 1e-14
 
 # A diagonal entry below this has lost digits to underflow, and counts as zero.
 VANISHED = 1e-290
+
+# A squared norm below this may have underflowed in float32.
+SMALLEST_SQUARE = 1e-24
+
+# The steps of a power iteration, for an estimate of a condition number.
+POWER_STEPS = 4
 
 
 # The compiled natural gradient of one unit reads d₁ and d₂ from polynomials of so many TERMS, on

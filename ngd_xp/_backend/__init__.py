@@ -10,7 +10,8 @@ import numpy as np
 from ngd_xp_kernels import spec
 from ngd_xp_kernels.online import jobs
 
-from ._cupy import cupy_backend
+from ._compiled import Compiled
+from ._cupy import backend_on
 from ._dask import NUMPY, sharded, shards
 from ._loops import foreign_kind, loop_backend, plain, run_loop
 from ._portable import Array, Backend, slabs
@@ -19,6 +20,7 @@ __all__ = [
     "NUMPY",
     "Array",
     "Backend",
+    "Compiled",
     "backend_of",
     "foreign_kind",
     "jobs",
@@ -38,7 +40,7 @@ T = TypeVar("T")
 
 def _backend_for(x: Array) -> Backend:
     if compat.is_cupy_array(x):
-        return cupy_backend(x.device.id)
+        return backend_on(x.device.id)
     return Backend(compat.array_namespace(x), compat.device(x))
 
 

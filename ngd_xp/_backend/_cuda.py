@@ -1,7 +1,7 @@
 """Arrays on a CUDA device: which work goes to the kernels, and which to NVIDIA's libraries."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,17 +11,46 @@ from numpy.typing import NDArray
 
 from ngd_xp_kernels import spec
 
+from .._errors import ConvergenceError
+from ._compiled import Compiled
 from ._portable import Array, Backend, slabs
 
 # One thread block serves a matrix well up to this order, if other blocks keep the device busy.
 _BLOCK_ORDER, _BUSY_BATCH = 256, 32
+_LONE_ORDER = 77  # and up to this one, which fits its shared memory, if none do
 _TERMS_A_LAUNCH = 2**12
 _WIDENED_TERMS = 2**20
+_COMBINED_UNITS = 16  # up to here, a sum over the units is no slower than reading it from memory
+_STEPS_A_CALL = 1000  # an estimate of what one thread does while cuSOLVER takes one small matrix
 
 
-class CudaBackend(Backend, ABC):
+@np.errstate(all="ignore")
+def _restores(backend: Backend, result: Any, A: Array) -> Array:
+    """Whether each matrix's QR, SVD, eigh or bare spectrum is right. Any is, for one not finite."""
+    xp = backend.xp
+    size = xp.max(xp.abs(A), axis=(1, 2), keepdims=True)
+    size = xp.where(size > 0, size, xp.ones_like(size))
+    A, parts = A / size, result if isinstance(result, tuple | list) else [result]
+    match [x.ndim for x in parts]:
+        case [2]:  # eigenvalues and singular values have the matrix's sum of squares
+            squares = xp.sum((result[..., None] / size) ** 2, axis=1, keepdims=True)
+            whole = xp.sum(A * A, axis=(1, 2), keepdims=True)
+            error = (squares - whole) / backend.at_least(whole, 1.0)
+        case [2, 3]:
+            error = (parts[1] * (parts[0][:, None, :] / size)) @ parts[1].mT - A
+        case [3, 3]:
+            error = backend.matmul(parts[0], parts[1] / size) - A
+        case _:
+            (U, values, V), rank = parts, min(A.shape[1:])
+            error = backend.matmul(U[..., :rank], values[..., None] / size * V[:, :rank, :]) - A
+    small = xp.abs(error) < float(xp.finfo(A.dtype).eps) ** 0.4
+    return xp.all(small, axis=(1, 2)) | ~xp.isfinite(size[:, 0, 0])
+
+
+class CudaBackend(Compiled):
     """Everything but the calls into an array library, so that it also runs on a simulator."""
 
+    fused_order = _BLOCK_ORDER
     steps_a_read = 2
     costs = (1.5e-5, 1e-11, 5e-14)  # on an H200 they choose rightly up to m = 64, at least
 
@@ -30,8 +59,8 @@ class CudaBackend(Backend, ABC):
         """The CUDA drivers, and a launcher for the current stream."""
 
     @abstractmethod
-    def contiguous(self, x: Array) -> Array:
-        """`x` in C order, copied only if it is not."""
+    def vendor_product(self, A: Array, B: Array, out: Array, add: bool) -> None:
+        """cuBLAS's AB, written or added to `out`. All are matrices in C order."""
 
     @abstractmethod
     def vendor_cholesky(self, A: Array) -> Array:
@@ -40,6 +69,16 @@ class CudaBackend(Backend, ABC):
     @abstractmethod
     def vendor_substitute(self, U: Array, B: Array, transposed: bool) -> Array:
         """cuBLAS's U⁻¹B or U⁻ᵀB, for an upper triangular matrix or a stack."""
+
+    def launch(self, task: str, count: int, flops: float, *arguments: Any, order: int = 1) -> None:
+        gpu, launcher = self.kernels()
+        board = order * (order | 1) if task in ("survey", "factor", "damp") else 0
+        launcher.each(gpu.task(task), count, *arguments, lanes=order, board=board)
+
+    def normal(self, rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> Array:
+        out, key = self.empty((math.prod(shape),)), tuple(rng.integers(2**32, size=2).tolist())
+        self.launch("normal", (out.size + 1) // 2, 200, key, out)
+        return self.cast(self.reshape(out, shape), dtype)
 
     def copy(self, x: Array, dtype: Any) -> Array:
         ordered = self.contiguous(x)
@@ -60,11 +99,50 @@ class CudaBackend(Backend, ABC):
     def vecdot(self, A: Array, B: Array) -> Array:
         return self.xp.sum(A * B, axis=-1)  # for CuPy, vecdot is a stack of 1×1 products
 
-    def decompose(self, function: Callable[[Array], Any], A: Array) -> Any:
+    def combine(self, K: Array, V: Array, Y: Array, frame: Array, tail: Array) -> Array:
+        """The result is written in place, with no n-sized sum or concatenation."""
+        batch, k, m, n = V.shape
+        few = batch * k <= max(1, n // _TERMS_A_LAUNCH)
+        if not few and (m > _COMBINED_UNITS or V.dtype != self.xp.float64):
+            return super().combine(K, V, Y, frame, tail)
+        out = self.empty((batch, k, m * n + tail.shape[-1]), V.dtype)
+        K, frame = K[:, 0, ...], frame[:, 0, ...]
+        if not few:
+            self.launch(
+                "combine", out.size, 4 * m, *map(self.contiguous, (K, V, Y, frame, tail)), out
+            )
+            return out
+        out[..., m * n :] = tail
+        for net, row in np.ndindex(batch, k):
+            weights = self.unravel(out[net, row, : m * n], m, n)
+            terms = (K[net, ...], V[net, row, ...]), (Y[net, row, ...], frame[net, ...])
+            for add, (A, B) in enumerate(terms):
+                self.vendor_product(self.contiguous(A), self.contiguous(B), weights, bool(add))
+        return out
+
+    def qr(self, x: Array) -> Any:
+        batch, n, m = x.shape
+        if m > n or n * m * m > _STEPS_A_CALL * batch or x.dtype != self.xp.float64:
+            return self.decompose(self.xp.linalg.qr, x)  # CuPy takes the matrices one by one
+        Q, R = self.empty((batch, m, n)), self.empty((batch, m, m))
+        self.launch("householder", batch, 4 * n * m * m, self.copy(x.mT, x.dtype), Q, R)
+        return Q.mT, R
+
+    def _applied(self, function: Callable[[Array], Any], A: Array) -> Any:
         if A.shape[0] != 1:
             return function(A)
         result = function(A[0, ...])  # a stack would take a routine made for small orders
         return [x[None, ...] for x in result] if isinstance(result, tuple) else result[None, ...]
+
+    def decompose(self, function: Callable[[Array], Any], A: Array) -> Any:
+        """cuSOLVER fails silently, so the result must give A back. That takes a read."""
+        result = self._applied(function, A)
+        if A.size and not self.holds(_restores(self, result, A)):
+            raise ConvergenceError(
+                f"cuSOLVER failed to decompose a matrix of shape {A.shape[1:]}, on {self}. "
+                "Rescale the problem, use float64, or make this call with NumPy arrays."
+            )
+        return result
 
     def inner(self, A: Array, B: Array) -> Array:
         if A.dtype == self.xp.float64:
@@ -73,18 +151,22 @@ class CudaBackend(Backend, ABC):
         parts = slabs(A.shape[-1], _WIDENED_TERMS)
         return sum(self.inner(self.cast(A[..., part]), self.cast(B[..., part])) for part in parts)
 
-    def _suits_kernel(self, A: Array) -> bool:
+    def _engine(self, A: Array) -> type[Backend]:
+        """The kernels, or the array code around the vendor's routines."""
         batch, order = A.shape[:2]
-        limit = _BLOCK_ORDER if batch >= _BUSY_BATCH else self.kernels()[0].LARGE_TILE
-        return bool(batch == 0 or order <= limit)
+        limit = _BLOCK_ORDER if batch >= _BUSY_BATCH else _LONE_ORDER
+        return Compiled if batch == 0 or order <= limit else Backend
 
-    def cholesky(self, A: Array, block: int) -> tuple[Array, Array]:
-        xp = self.xp
-        if self._suits_kernel(A):
-            gpu, launcher = self.kernels()
-            A = self.contiguous(A)
-            return A, gpu.factor(launcher, A, block)
-        L = self.decompose(self.vendor_cholesky, A)
+    def factor(
+        self, A: Array, sizes: Array, damping: Array, shift: float
+    ) -> tuple[Array, Array, Array]:
+        return self._engine(A).factor(self, A, sizes, damping, shift)
+
+    def sweep(self, L: Array, scale: Array, V: Array, forward: bool, backward: bool) -> Array:
+        return (self._engine(L) if V.size else Compiled).sweep(self, L, scale, V, forward, backward)
+
+    def cholesky(self, A: Array) -> tuple[Array, Array]:
+        xp, L = self.xp, self._applied(self.vendor_cholesky, A)
         # Whatever a failure leaves behind, it has a bad pivot or does not give A's diagonal back.
         pivots = xp.linalg.diagonal(L) > math.sqrt(spec.SMALLEST_PIVOT)
         diagonal = xp.linalg.diagonal(A)
@@ -93,19 +175,10 @@ class CudaBackend(Backend, ABC):
         return xp.where(positive[:, None, None], L, self.eye(A.shape[-1])), positive
 
     def substitute(self, L: Array, V: Array, transposed: bool = False) -> Array:
-        if V.size == 0 or self._suits_kernel(L):
-            gpu, launcher = self.kernels()
-            solution = self.copy(V, V.dtype)
-            gpu.substitute(launcher, self.contiguous(L), solution, transposed)
-            return solution
         # Lᵀ is in Fortran order, which cuBLAS takes without a copy.
         if L.shape[0] == 1:
             return self.vendor_substitute(L[0, ...].mT, V[0, ...].mT, not transposed).mT[None, ...]
         return self.vendor_substitute(L.mT, V.mT, not transposed).mT
-
-    def compiled_core(self, arrays: tuple[Array, ...], starts: tuple[int, ...], size: int) -> Array:
-        gpu, launcher = self.kernels()
-        return gpu.dense_core(launcher, *map(self.contiguous, arrays), starts, size)
 
     def compiled_tables(
         self, kind: int, edges: NDArray[np.float64], s: Array, b: Array, U: Array, rho: Array

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import traceback
+from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
@@ -28,6 +30,12 @@ def _load(name: str, needs: str) -> ModuleType:
         raise _missing(needs) from error
 
 
+def _out_of_memory(error: Exception) -> bool:
+    """CuPy's pool has a class for it. The driver, cuBLAS and cuSOLVER have only a status."""
+    statuses = ("_OUT_OF_MEMORY", "cudaErrorMemoryAllocation", "_STATUS_ALLOC_FAILED")
+    return type(error).__name__ == "OutOfMemoryError" or any(x in str(error) for x in statuses)
+
+
 class CupyBackend(CudaBackend):
     def __hash__(self) -> int:
         return int(self.device.id)  # a CuPy device has no hash
@@ -36,10 +44,31 @@ class CupyBackend(CudaBackend):
         return f"cupy on GPU {self.device.id}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return cupy_backend, (self.device.id,)
+        return cupy_backend, ()
 
-    def scope(self) -> contextlib.AbstractContextManager[Any]:
-        return self.xp.cuda.Device(self.device.id)  # type: ignore[no-any-return]
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # CuPy copies an array on its own device
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        with self.xp.cuda.Device(self.device.id):
+            try:
+                yield
+            except Exception as error:
+                if not _out_of_memory(error) or hasattr(error, "__notes__"):  # an inner call's
+                    raise
+                raise self._recover(error) from None
+
+    def _recover(self, error: Exception) -> MemoryError:
+        """Say what happened, and free the failed call's arrays, which its traceback would hold."""
+        traceback.clear_frames(error.__traceback__)
+        importlib.import_module("cupy").get_default_memory_pool().free_all_blocks()
+        error = error if isinstance(error, MemoryError) else MemoryError(str(error))
+        error.add_note(
+            f"GPU {self.device.id} ran out of memory. Use a smaller batch, fewer vectors or "
+            "float32, or free other arrays on the device."
+        )
+        return error
 
     def read(self, x: Array) -> NDArray[Any]:
         return x.get()  # type: ignore[no-any-return]
@@ -55,8 +84,10 @@ class CupyBackend(CudaBackend):
 
     def kernels(self) -> tuple[ModuleType, Any]:
         gpu = _load("ngd_xp_kernels.cuda.solver", "numba-cuda")
-        empty = functools.partial(self.xp.empty, dtype=self.xp.float64)
-        return gpu, gpu.launcher(empty, self.xp.cuda.get_current_stream().ptr)
+        return gpu, gpu.launcher(self.empty, self.xp.cuda.get_current_stream().ptr)
+
+    def vendor_product(self, A: Array, B: Array, out: Array, add: bool) -> None:
+        _load("cupy.cublas", "cuBLAS").gemm("N", "N", A, B, out=out, beta=float(add))
 
     def vendor_cholesky(self, A: Array) -> Array:
         # A caller's "raise" would wait for the device, and replace this library's own error.
@@ -68,8 +99,13 @@ class CupyBackend(CudaBackend):
         return solve(U, B, trans="T" if transposed else "N", lower=False)
 
 
+def cupy_backend(pickled_on: int | None = None) -> CupyBackend:
+    """What a pickle calls. CuPy loads arrays on the current device, wherever they came from."""
+    return backend_on(importlib.import_module("cupy").cuda.Device().id)
+
+
 @functools.cache
-def cupy_backend(device: int) -> CupyBackend:
+def backend_on(device: int) -> CupyBackend:
     cupy = importlib.import_module("cupy")
     if not hasattr(cupy.ndarray, "mT"):
         raise _missing(f"CuPy 14 or later, not {cupy.__version__}")

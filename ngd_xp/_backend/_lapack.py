@@ -73,7 +73,8 @@ def _by_blocks(L: Array, V: Array, transposed: bool) -> None:
     """Halve the triangle until the kernel suits it. The rest of the work is matrix products."""
     if len(L) <= _LEAF:
         L, rows = (np.array(x[None], order="C") for x in (L, V))
-        kernels().sweep(L, np.ones(L.shape[:2]), rows, not transposed, transposed)
+        arguments = L, np.ones(L.shape[:2]), rows, not transposed, transposed
+        kernels().each("sweep", len(V), 50 * L.size, *arguments)
         V[...] = rows[0]
         return
     first, second = slice(len(L) // 2), slice(len(L) // 2, None)

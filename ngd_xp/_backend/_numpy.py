@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _lapack
+from ._compiled import Compiled
 from ._lapack import kernels
 from ._portable import Array, Backend
 
@@ -26,15 +27,23 @@ def _small_eye(size: int) -> Array:
     return eye
 
 
-def _plain(x: Array) -> NDArray[np.float64]:
-    """The one array type that the kernels are compiled for."""
-    flags = x.flags
-    return x if flags.c_contiguous and flags.writeable else np.array(x, order="C")
+class NumpyBackend(Compiled):
+    @property
+    def fused_order(self) -> int:
+        return _LAPACK_SIZE - 1
 
-
-class NumpyBackend(Backend):
     def __str__(self) -> str:
         return "numpy"
+
+    def launch(self, task: str, count: int, flops: float, *arguments: Any, order: int = 1) -> None:
+        kernels().each(task, count, flops, *arguments)
+
+    def contiguous(self, x: Array) -> Array:
+        flags = x.flags  # a read-only array would be another type to compile for
+        return x if flags.c_contiguous and flags.writeable else np.array(x, order="C")
+
+    def empty(self, shape: tuple[int, ...], dtype: Any = None) -> Array:
+        return np.empty(shape, dtype)
 
     def read(self, x: Array) -> NDArray[Any]:
         return np.asarray(x)
@@ -90,22 +99,24 @@ class NumpyBackend(Backend):
         return erf(x)
 
     def factor(
-        self, A: Array, sizes: Array, damping: Array, shift: float, block: int
+        self, A: Array, sizes: Array, damping: Array, shift: float
     ) -> tuple[Array, Array, Array]:
-        large, arrays = A.shape[-1] >= _LAPACK_SIZE, map(_plain, (A, sizes, damping))
-        L, scale, positive = kernels().factor(*arrays, shift, only_scale=large)
-        if large:
-            L, positive = _lapack.cholesky(L)
+        method = super().factor if A.shape[-1] < _LAPACK_SIZE else self.factor_by_lapack
+        return method(A, sizes, damping, shift)
+
+    def factor_by_lapack(
+        self, A: Array, sizes: Array, damping: Array, shift: float
+    ) -> tuple[Array, Array, Array]:
+        given = map(self.contiguous, (A, sizes, damping))
+        scaled, scale = np.empty(A.shape), np.empty(sizes.shape)
+        self.launch("equilibrate", len(A), 5 * A.shape[-1] ** 2, *given, shift, scaled, scale)
+        L, positive = _lapack.cholesky(scaled)
         return L, scale, positive
 
     def sweep(self, L: Array, scale: Array, V: Array, forward: bool, backward: bool) -> Array:
         k, size = V.shape[-2:]
-        if k >= 8 and k * size**2 >= _LAPACK_WORK:
-            return super().sweep(L, scale, V, forward, backward)
-        solution = np.empty((len(L), k, size))
-        solution[...] = V
-        kernels().sweep(_plain(L), _plain(scale), solution, forward, backward)
-        return solution
+        kind = Backend if k >= 8 and k * size**2 >= _LAPACK_WORK else Compiled
+        return kind.sweep(self, L, scale, V, forward, backward)
 
     def substitute(self, L: Array, V: Array, transposed: bool = False) -> Array:
         return _lapack.substitute(L, V, transposed)
@@ -131,15 +142,14 @@ class NumpyBackend(Backend):
 
         if kind not in sigmoids.KINDS:
             return None
-        value, slope = _plain(h), np.empty(h.shape, h.dtype)
+        value, slope = self.contiguous(h), np.empty(h.shape, h.dtype)
         sigmoids.sigmoid(kind, value.ravel(), slope.ravel())
         return value, slope
-
-    def compiled_core(self, arrays: tuple[Array, ...], starts: tuple[int, ...], size: int) -> Array:
-        return kernels().dense_core(*map(_plain, arrays), starts, size)
 
     def compiled_tables(
         self, kind: int, edges: NDArray[np.float64], s: Array, b: Array, U: Array, rho: Array
     ) -> tuple[Array, Array]:
-        tables, moments = kernels().coefficient_tables(kind, edges, *map(_plain, (s, b, U, rho)))
+        tables, moments = kernels().coefficient_tables(
+            kind, edges, *map(self.contiguous, (s, b, U, rho))
+        )
         return tables, moments

@@ -65,8 +65,9 @@ class Backend:
 
     def all_true(self, flags: list[Array]) -> list[bool]:
         """Whether each boolean array is true throughout, in one read."""
-        answers = self.read(self.xp.stack([self.xp.all(flag) for flag in flags]))
-        return [bool(answer) for answer in answers]
+        each = [self.xp.all(flag) if flag.ndim else flag for flag in flags]
+        answers = self.read(self.xp.stack(each) if len(each) > 1 else each[0])
+        return [bool(answer) for answer in answers.flat]
 
     def holds(self, flag: Array) -> bool:
         return self.all_true([flag])[0]
@@ -87,6 +88,13 @@ class Backend:
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return self.xp.zeros(shape, dtype=self.xp.float64, device=self.device)
+
+    def full(self, shape: tuple[int, ...], value: float) -> Array:
+        return self.xp.full(shape, value, dtype=self.xp.float64, device=self.device)
+
+    def normal(self, rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Standard normal numbers."""
+        return self.put(rng.standard_normal(shape), dtype)
 
     def eye(self, size: int) -> Array:
         return self.xp.eye(size, dtype=self.xp.float64, device=self.device)
@@ -197,14 +205,14 @@ class Backend:
         return (sizes + self.cast(sizes < spec.VANISHED)) ** -0.5
 
     def factor(
-        self, A: Array, sizes: Array, damping: Array, shift: float, block: int
+        self, A: Array, sizes: Array, damping: Array, shift: float
     ) -> tuple[Array, Array, Array]:
         """`cholesky` of S(A + λI)S + shift·I, around the diagonal of S = (sizes + λ)^(−½)."""
         scale = self.unit_scale(sizes + damping[:, None])
         scaled = A * scale[:, :, None]
         scaled *= scale[:, None, :]
         scaled += (damping[:, None] * scale * scale + shift)[..., None] * self.eye(A.shape[-1])
-        L, positive = self.cholesky(scaled, block)
+        L, positive = self.cholesky(scaled)
         return L, scale, positive
 
     def sweep(self, L: Array, scale: Array, V: Array, forward: bool, backward: bool) -> Array:
@@ -213,20 +221,19 @@ class Backend:
             V = self.substitute(L, V * scale[:, None, :])
         return self.substitute(L, V, True) * scale[:, None, :] if backward else V
 
-    def cholesky(self, A: Array, block: int) -> tuple[Array, Array]:
+    def cholesky(self, A: Array) -> tuple[Array, Array]:
         """The lower factors of matrices with unit diagonal, and which were positive definite.
 
-        A may be overwritten. A matrix that fails still gets a finite, invertible factor. `block`
-        is the size of one unit's block; this version halves the matrix instead, for fewer calls.
+        A may be overwritten. A matrix that fails still gets a finite, invertible factor.
         """
         xp = self.xp
         if A.shape[-1] == 1:
             positive = A > spec.SMALLEST_PIVOT
             return xp.sqrt(xp.where(positive, A, xp.ones_like(A))), positive[:, 0, 0]
         half = A.shape[-1] // 2
-        top, top_positive = self.cholesky(A[:, :half, :half], block)
+        top, top_positive = self.cholesky(A[:, :half, :half])
         side = self.substitute(top, A[:, half:, :half])
-        rest, rest_positive = self.cholesky(A[:, half:, half:] - side @ side.mT, block)
+        rest, rest_positive = self.cholesky(A[:, half:, half:] - side @ side.mT)
         upper = xp.concat([top, xp.zeros_like(side.mT)], axis=-1)
         lower = xp.concat([side, rest], axis=-1)
         return xp.concat([upper, lower], axis=-2), top_positive & rest_positive
@@ -251,7 +258,7 @@ class Backend:
         return None
 
     def compiled_core(self, arrays: tuple[Array, ...], starts: tuple[int, ...], size: int) -> Array:
-        """The dense core from a kernel, as `cpu.dense_core` takes it, or None if there is none."""
+        """The dense core from a kernel, given its tasks' `Model`, or None if there is none."""
         return None
 
     def compiled_tables(

@@ -6,7 +6,7 @@ from ._estimates import Model, Probing
 from ._extremes import extreme_pairs, random_start, search_width
 from ._factor import DOUBTFUL, SINGULAR, Factor, square_root
 from ._power import greatest_eigenvalue, probe
-from ._span import Basis, Span, span_of
+from ._span import Basis, Span, gram_of, span_of
 
 __all__ = [
     "DOUBTFUL",
@@ -20,6 +20,7 @@ __all__ = [
     "Probing",
     "Span",
     "extreme_pairs",
+    "gram_of",
     "greatest_eigenvalue",
     "probe",
     "random_start",

@@ -47,7 +47,7 @@ class Factor:
 
         `shift` is added to the scaled diagonal. It is for preconditioners alone.
         """
-        return cls(backend, *backend.factor(A, sizes, damping, shift, block))
+        return cls(backend, *backend.factor(A, sizes, damping, shift))
 
     def colour(self, V: Array) -> Array:
         """Turn draws from N(0, I) into draws from N(0, (A + λI)⁻¹)."""

@@ -5,9 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._backend import Array, Backend
-
-_STEPS = 4
+from .._backend import Array, Backend, spec
 
 
 @functools.lru_cache(maxsize=4)
@@ -23,7 +21,7 @@ def probe(backend: Backend, batch: int, size: int) -> Array:
 def greatest_eigenvalue(backend: Backend, times: Callable[[Array], Array], x: Array) -> Array:
     """An estimate from below, (B,), for a positive definite map of rows."""
     length = backend.xp.sqrt(backend.vecdot(x, x))
-    for _ in range(_STEPS):
+    for _ in range(spec.POWER_STEPS):
         x = times(x / length[..., None])
         length = backend.xp.sqrt(backend.vecdot(x, x))
     return length[:, 0]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Backend
+from .._backend import Array, Backend, spec
 from ._factor import Factor
 
 # A basis taken from WᵀW loses a factor 1/sin² of the least angle between a unit and the span of
@@ -14,8 +14,6 @@ from ._factor import Factor
 _LOSS_FLOAT64, _LOSS_FLOAT32 = 1e3, 10.0
 # Below this many weights, the products are a small part of a solve, so they are done in float64.
 _FLOAT32_ENTRIES = 2**16
-# A squared norm below this may have underflowed in float32.
-_SMALLEST_SQUARE = 1e-24
 
 
 @dataclass(frozen=True)
@@ -30,18 +28,19 @@ class Basis:
         """Bᵀ in memory, (B, r, n)."""
         return self.backend.matmul(self.mix, self.backend.cast(self.backend.gather(self.frame)))
 
-    def _widest(self, V: Array) -> tuple[Array, Array]:
+    def beside(self, V: Array) -> tuple[Array, Array]:
+        """Rows (B, k, m, n) and the frame, ready to be multiplied."""
         dtype = self.backend.wider(V.dtype, self.frame.dtype)
         return self.backend.cast(V, dtype), self.backend.cast(self.frame, dtype)[:, None, ...]
 
     def project(self, V: Array) -> Array:
         """The coordinates X = V B of the rows of V, (B, k, m, n), in float64."""
-        V, frame = self._widest(V)
+        V, frame = self.beside(V)
         return self.backend.inner(V, frame) @ self.mix.mT[:, None, ...]
 
     def combine(self, K: Array, V: Array, Y: Array, tail: Array) -> Array:
         """K V + Y Bᵀ, flattened and followed by `tail`."""
-        V, frame = self._widest(V)
+        V, frame = self.beside(V)
         K, Y, tail = (self.backend.cast(x, V.dtype) for x in (K, Y @ self.mix[:, None, ...], tail))
         return self.backend.combine(K, V, Y, frame, tail)
 
@@ -62,12 +61,18 @@ def _normalise(backend: Backend, rows: Array) -> tuple[Array, Array]:
     return (largest * lengths)[..., 0], rows / (lengths + zero)
 
 
-def _from_gram(backend: Backend, rows: Array) -> tuple[Span, Array]:
+def gram_of(backend: Backend, rows: Array) -> tuple[Array, Array, float]:
+    """The rows in the dtype of the n-sized products, WᵀW, and the most that a basis may lose."""
+    single = rows.shape[1] * rows.shape[2] >= _FLOAT32_ENTRIES and rows.dtype == backend.xp.float32
+    rows = rows if single else backend.cast(rows)
+    return rows, backend.inner(rows, rows), _LOSS_FLOAT32 if single else _LOSS_FLOAT64
+
+
+def _from_gram(backend: Backend, rows: Array, gram: Array) -> tuple[Span, Array]:
     """The span by way of WᵀW, and the factor of accuracy that each unit loses that way."""
-    gram = backend.inner(rows, rows)
     squares = backend.diagonal(gram)
     factor = Factor.of(backend, gram, squares, backend.zeros(rows.shape[:1]), rows.shape[1])
-    root, usable = factor.root, factor.positive[:, None] & (squares > _SMALLEST_SQUARE)
+    root, usable = factor.root, factor.positive[:, None] & (squares > spec.SMALLEST_SQUARE)
     loss = backend.vecdot(root, root) * squares / backend.cast(usable)
     return Span(backend.xp.sqrt(squares), factor.L, Basis(backend, rows, root.mT)), loss
 
@@ -85,14 +90,13 @@ def span_of(backend: Backend, rows: Array, decide: Callable[..., list[bool]]) ->
         norms, directions = _normalise(backend, backend.cast(backend.gather(rows)))
         decide(norms)
         return Span(norms, directions, None)
-    single = m * n >= _FLOAT32_ENTRIES and rows.dtype == xp.float32
-    span, loss = _from_gram(backend, rows if single else backend.cast(rows))
-    limits = (_LOSS_FLOAT32, _LOSS_FLOAT64) if single else (_LOSS_FLOAT64,)
-    suits, *suits_float64 = decide(span.norms, *(loss <= limit for limit in limits))
+    frame, gram, limit = gram_of(backend, rows)
+    span, loss = _from_gram(backend, frame, gram)
+    suits, suits_float64 = decide(span.norms, loss <= limit, loss <= _LOSS_FLOAT64)
     if suits:
         return span
-    if any(suits_float64):
-        return _from_gram(backend, backend.cast(rows))[0]
+    if suits_float64:
+        return _from_gram(backend, *gram_of(backend, backend.cast(rows))[:2])[0]
     Q, R = backend.qr(backend.transposed(backend.cast(rows)))
     identity = xp.broadcast_to(backend.eye(m), (batch, m, m))
     return Span(*_normalise(backend, R.mT), Basis(backend, backend.transposed(Q), identity))

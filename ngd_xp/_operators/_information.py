@@ -194,7 +194,7 @@ class _Semidefinite(Operator):
         if chunks:
             white = shards().normal(as_generator(rng), shape, chunks, self.dtype)
         else:
-            white = self.backend.put(as_generator(rng).standard_normal(shape), self.dtype)
+            white = self.backend.normal(as_generator(rng), shape, self.dtype)
         return export(self._net, system.colour(white))
 
 

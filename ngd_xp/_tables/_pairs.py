@@ -37,14 +37,23 @@ def require_range(pending: Pending, s: Array, b: Array) -> None:
 
 
 def coefficient_tables(
-    activation: AnyActivation, backend: Backend, s: Array, b: Array, directions: Array
+    activation: AnyActivation,
+    backend: Backend,
+    s: Array,
+    b: Array,
+    directions: Array,
+    rho: Array = None,
 ) -> Tables:
-    """Integrate, for float64 norms and thresholds (B, m) and unit or zero directions (B, m, r)."""
+    """Integrate, for float64 norms and thresholds (B, m) and unit or zero directions (B, m, r).
+
+    `rho`, if they are known, are the cosines between the directions, with a zero diagonal.
+    """
     require_slope(activation)
     m = s.shape[1]
     if s.shape[0] == 0:
         return Tables(backend.zeros((0, spec.TABLES, m, m)), backend.zeros((0, m, spec.MOMENTS)))
-    rho = (directions @ directions.mT) * (1 - backend.eye(m))
+    if rho is None:
+        rho = (directions @ directions.mT) * (1 - backend.eye(m))
     if isinstance(activation, str):
         kind, edges = BUILTINS[activation][:2]
         compiled = backend.compiled_tables(kind, edges, s, b, directions, rho)

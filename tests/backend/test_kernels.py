@@ -15,15 +15,16 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ngd_xp as ngd
+from ngd_xp._backend import NUMPY
 from ngd_xp_kernels.cpu import launch
-from ngd_xp_kernels.cpu import solver as cpu
 from tests.problems import assert_close, draw
 
 # The quickest kernel to compile, on one equation: 2x = 6.
 SOLVE = """
     import numpy as np
-    from ngd_xp_kernels.cpu.solver import sweep
-    sweep(np.full((1, 1, 1), 2.0), np.ones((1, 1)), x := np.full((1, 1, 1), 6.0), True, False)
+    from ngd_xp_kernels.cpu.solver import each
+    x = np.full((1, 1, 1), 6.0)
+    each("sweep", 1, 1.0, np.full((1, 1, 1), 2.0), np.ones((1, 1)), x, True, False)
     print(x.item())
 """
 
@@ -46,7 +47,7 @@ def test_the_recursion_gives_the_cholesky_factor_and_a_status(order):
     root = np.random.default_rng(0).normal(size=(3, order, 20))
     root[1, 7] = root[1, 2]
     A = root @ root.mT / 20
-    L, _, positive = cpu.factor(A, np.ones((3, order)), np.zeros(3), 0.0)
+    L, _, positive = NUMPY.factor(A, np.ones((3, order)), np.zeros(3), 0.0)
     assert_array_equal(positive, [True, False, True])
     assert_close(L[::2], np.linalg.cholesky(A[::2]), 1e-14)
     assert np.isfinite(L).all()

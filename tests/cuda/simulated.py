@@ -1,21 +1,45 @@
 """Stand-ins for the calls into CuPy, so that the CUDA back end and its launch code run on a CPU."""
 
 import contextlib
-import sys
 import threading
 from unittest import mock
 
 import array_api_compat as compat
 import numpy as np
+from numba.cuda.simulator.kernel import BlockManager, BlockThread
 from scipy.linalg import lapack, solve_triangular
 
 from ngd_xp._backend._cuda import CudaBackend
+from ngd_xp_kernels.cuda import launch
 from ngd_xp_kernels.cuda import solver as gpu
 
 _state = threading.local()
 
-# The simulator polls its threads, so every barrier costs one interval.
-sys.setswitchinterval(1e-4)
+
+def _run_block(manager, block, *arguments):
+    """In place of the simulator's, which polls its threads and is many times slower.
+
+    A device ignores floating-point faults. A thread that misses a barrier is an error here.
+    """
+    places, failures = list(np.ndindex(*manager._block_dim)), []
+    barrier = threading.Barrier(len(places), timeout=120)
+
+    @np.errstate(all="ignore")
+    def run():
+        try:
+            manager._f(*arguments)
+        except Exception as error:
+            failures.append(error)
+            barrier.abort()
+
+    threads = [BlockThread(run, manager, block, place, False) for place in places]
+    for thread in threads:
+        thread.syncthreads = barrier.wait
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
 
 
 def memory(x):
@@ -44,7 +68,7 @@ class StandIn(CudaBackend):
 
     def view(self, x):
         assert memory(x).flags.c_contiguous
-        assert memory(x).dtype in (np.float64, np.int64)
+        assert memory(x).dtype in (np.float64, np.int64, bool)
         return memory(x)
 
     def empty(self, shape, dtype=None):
@@ -54,7 +78,12 @@ class StandIn(CudaBackend):
         return x
 
     def kernels(self):
-        return gpu, gpu.Launcher(self.empty, self.view, 0, 1)
+        return gpu, launch.Launcher(self.empty, self.view, 0, 1)
+
+    def vendor_product(self, A, B, out, add):
+        assert all(memory(x).flags.c_contiguous and x.dtype == A.dtype for x in (A, B, out))
+        product = A @ B
+        memory(out)[...] = memory(product) + (memory(out) if add else 0)
 
     def vendor_cholesky(self, A):
         stack = memory(A).reshape(-1, *A.shape[-2:])
@@ -76,9 +105,10 @@ def installed(real_blocks=False):
     def backend_for(x):
         return StandIn(compat.array_namespace(x), x.device)
 
-    threads, warp = (gpu._THREADS, gpu._WARP) if real_blocks else (12, 3)
+    threads, warp = (launch.THREADS, launch.WARP) if real_blocks else (12, 3)
     with (
         mock.patch("ngd_xp._backend._backend_for", backend_for),
-        mock.patch.multiple(gpu, _THREADS=threads, _WARP=warp),
+        mock.patch.multiple(launch, THREADS=threads, WARP=warp),
+        mock.patch.object(BlockManager, "run", _run_block),
     ):
         yield

@@ -6,6 +6,7 @@ import re
 from types import SimpleNamespace
 from unittest import mock
 
+import array_api_strict as strict
 import numpy as np
 import pytest
 
@@ -15,36 +16,56 @@ if not os.environ.get("CI"):
 from cuda.bindings import nvjitlink
 from numba import cuda, typeof
 
-from ngd_xp_kernels.cuda import solver as gpu
+import ngd_xp as ngd
+from ngd_xp._backend import backend_of
+from ngd_xp_kernels.cuda import launch
+from tests.cuda.simulated import StandIn, installed
 
-KERNELS = ["_units", "_pairs", "_planes", "_assembly", "_substitution"]
-KERNELS += ["_small_recursion", "_large_recursion", "_global_recursion"]
+TEAMS = ["survey", "_planes", "assemble", "damp", "respond", "factor", "sweep"]
+THREADS = ["_pairs", "combine", "householder", "normal", "sweep"]
+KERNELS = ["units", *(f"{x}_by_teams" for x in TEAMS), *(f"{x}_by_threads" for x in THREADS)]
+# These take one unit, or a matrix of order 1.
+RARE = [f"{task}_by_threads" for task in ("survey", "assemble", "damp", "respond", "factor")]
+
+
+def launches():
+    """Each kernel by name, with the types that the library launches it with. None of them runs."""
+    found = {}
+
+    def record(on, kernel, blocks, threads, *arguments, board=0):
+        signature = tuple(map(typeof, on._viewed(arguments)))
+        assert found.setdefault(kernel.py_func.__qualname__, (kernel, signature))[1] == signature
+        assert 8 * board <= 48 * 1024
+
+    def put(x):
+        return strict.asarray(x, device=strict.Device("device1"))
+
+    with (
+        installed(real_blocks=True),
+        mock.patch.object(launch.Launcher, "run", record),
+        mock.patch.object(StandIn, "all_true", lambda self, flags: [True] * len(flags)),
+        np.errstate(all="ignore"),
+    ):
+        for m, dtype in ((3, np.float64), (3, np.float32), (1, np.float64)):
+            for n in (1, 5):
+                net = ngd.Perceptron(put(np.ones((2, n, m), dtype)))
+                ngd.fisher(net).solve(net.parameters, 0.1)
+                ngd.fisher(net).inverse(0.1).sample(4)
+            backend, A = backend_of(net.W), put(np.ones((2, m, m)))
+            with backend.scope():
+                backend.factor(A, A[:, 0, :], A[:, 0, 0], 0.0)
+                backend.qr(A)
+                ngd._fisher.White.of(net, A[0, 0, :1], ngd._checks.Pending(backend)).core()
+    return found
 
 
 @pytest.fixture(scope="module")
 def signatures():
-    """What each kernel is launched with. float32 networks reach the kernels as float64."""
-    found = {}
-
-    class Recorder(gpu.Launcher):
-        def run(self, kernel, blocks, threads, *arguments):
-            found[kernel] = tuple(map(typeof, arguments))
-
-    on = Recorder(np.zeros, np.asarray, 0, 1)
-    shapes = [(9,), (2, 3), (2, 3), (2, 3, 3), (2, 3, 3)]
-    gpu.coefficient_tables(on, 0, *map(np.zeros, shapes))
-    shapes = [(2, 8, 3, 3), (2, 3, 13), (2, 3), (2, 3, 3), (2, 3, 1), (1,)]
-    gpu.dense_core(on, *map(np.zeros, shapes), (0, 9, 12, -1), 15)
-    for order in (gpu.SMALL_TILE, gpu.LARGE_TILE, gpu.LARGE_TILE + 1):
-        gpu.factor(on, np.zeros((2, order, order)), 3)
-    gpu.substitute(on, np.zeros((2, 3, 3)), np.zeros((2, 4, 3)), True)
-    return found
+    return launches()
 
 
 def test_the_list_of_kernels_is_whole(signatures):
-    defined = [x for x in vars(gpu).values() if isinstance(x, type(gpu._units))]
-    kernels = {x for x in defined if not x.targetoptions.get("device")}
-    assert kernels == set(signatures) == {getattr(gpu, name) for name in KERNELS}
+    assert set(signatures) == {*KERNELS, *RARE}
 
 
 @functools.cache
@@ -57,9 +78,9 @@ def ptx_of(kernel, signature):
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", KERNELS + [pytest.param(x, marks=pytest.mark.slow) for x in RARE])
 def test_compiles_without_spills(signatures, name, architecture):
-    ptx = ptx_of(getattr(gpu, name), signatures[getattr(gpu, name)])
+    ptx = ptx_of(*signatures[name])
     assert ".entry" in ptx
 
     linker = nvjitlink.create(2, [f"-arch={architecture}", "-Xptxas=-v"])
@@ -71,6 +92,7 @@ def test_compiles_without_spills(signatures, name, architecture):
         nvjitlink.get_info_log(linker, log)
     finally:
         nvjitlink.destroy(linker)
+    print(name, log.decode())
     spills = re.findall(rb"(\d+) bytes spill", log)
     assert set(spills) == {b"0"}
     assert sum(map(int, re.findall(rb"(\d+) bytes smem", log))) <= 48 * 1024

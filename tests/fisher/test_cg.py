@@ -22,8 +22,8 @@ def residual(G, step, v, damping):
 @pytest.fixture
 def dense_cores(monkeypatch):
     """One entry for each dense core that is formed."""
-    made, dense_core = [], Entries.dense_core
-    monkeypatch.setattr(Entries, "dense_core", lambda self: made.append(1) or dense_core(self))
+    made, model = [], Entries.model.fget
+    monkeypatch.setattr(Entries, "model", property(lambda self: made.append(1) or model(self)))
     return made
 
 

@@ -7,14 +7,15 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
 from .. import spec
+from .vectors import called, inlined
 
 FOREIGN = types.UniTuple(types.float64, 2)(types.float64)
 
-hermite = register_jitable(spec.hermite)
-_built_in = register_jitable(forceinline=False)(spec.activate)
+hermite = called(spec.hermite)
+_built_in = called(spec.activate)
 
 
 @intrinsic
@@ -29,7 +30,7 @@ def _call(typing: Any, address: Any, h: Any) -> Any:
     return FOREIGN.return_type(types.int64, types.float64), build
 
 
-@register_jitable(forceinline=True)
+@inlined
 def activate(kind: int, h: float) -> tuple[float, float]:
     """φ(h) and φ′(h)."""
-    return _call(-kind, h) if kind < 0 else _built_in(kind, h)  # type: ignore[no-any-return]
+    return _call(-kind, h) if kind < 0 else _built_in(kind, h)

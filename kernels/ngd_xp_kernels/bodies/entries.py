@@ -1,23 +1,29 @@
-"""Scalar bodies that write one network's dense core, and scale a matrix before it is factored.
+"""Scalar bodies that write one network's dense core.
 
 `starts` holds the first row of W, a, b and c in `out`, or −1 for a part that is not trained.
-docs/mathematics.md gives the blocks.
+docs/explanation/mathematics.md gives the blocks.
 """
 
-import math
-
 import numpy as np
-from numba.extending import register_jitable
-from numpy.typing import NDArray
 
-from ..spec import GZ, T00, T10, T11, T20, T21, TDD, TSD, TSS, VANISHED, F, G
+from ..spec import GZ, T00, T10, T11, T20, T21, TDD, TSD, TSS, F, G
+from .team import Team, share, sync
+from .vectors import Floats, inlined, spliced
 
-Floats = NDArray[np.float64]
 Starts = tuple[int, int, int, int]
+Model = tuple[Floats, Floats, Floats, Floats, Floats, Floats]  # T, moments, s, U, a and precision
 
 
-@register_jitable(forceinline=True)
-def pair(
+@inlined
+def _coupling(a: Floats, precision: Floats, i: int, j: int) -> float:
+    total = 0.0
+    for k in range(len(precision)):
+        total += a[i, k] * precision[k] * a[j, k]
+    return total
+
+
+@inlined
+def _pair(
     T: Floats,
     s: Floats,
     U: Floats,
@@ -32,9 +38,7 @@ def pair(
     r, p = U.shape[1], a.shape[1]
     at_w, at_a, at_b, _ = starts
     wi, wj, ai, aj = at_w + i * r, at_w + j * r, at_a + i * p, at_a + j * p
-    K = 0.0
-    for k in range(p):
-        K += a[i, k] * precision[k] * a[j, k]
+    K = _coupling(a, precision, i, j)
     if at_w >= 0:
         ss, sd, dd = K * T[TSS, i, j], K * T[TSD, i, j], K * T[TDD, i, j]
         for x in range(r):
@@ -63,8 +67,8 @@ def pair(
         out[at_b + i, at_b + j] = K * T[T11, i, j]
 
 
-@register_jitable(forceinline=True)
-def bias(
+@inlined
+def _bias(
     moments: Floats, U: Floats, a: Floats, precision: Floats, starts: Starts, out: Floats, i: int
 ) -> None:
     """Write the entries between unit i's parameters and c. Unit 0 also writes c's own."""
@@ -86,16 +90,40 @@ def bias(
                 out[c, at_c + other] = noise
 
 
-@register_jitable(forceinline=True)
-def equilibrate(
-    A: Floats, sizes: Floats, damping: float, shift: float, out: Floats, scale: Floats
+@spliced
+def rows(team: Team | None, model: Model, starts: Starts, out: Floats, lo: int, hi: int) -> None:
+    """Write what falls to the units from `lo` to `hi`."""
+    T, moments, s, U, a, precision = model
+    for index in share(team, lo * len(s), hi * len(s)):
+        i, j = divmod(index, len(s))
+        _pair(T, s, U, a, precision, starts, out, i, j)
+        if i == j:
+            _bias(moments, U, a, precision, starts, out, i)
+
+
+@spliced
+def matrices(
+    team: Team | None,
+    model: Model,
+    starts: Starts,
+    core: Floats,
+    sizes: Floats,
+    C: Floats,
+    across: Floats,
 ) -> None:
-    """Write S(A + λI)S + shift·I, and the diagonal of S = (sizes + λ)^(−½). In place will do."""
-    for i in range(len(A)):
-        size = sizes[i] + damping
-        scale[i] = 1.0 if size < VANISHED else 1 / math.sqrt(size)
-    for i in range(len(A)):
-        own = scale[i]
-        for j in range(len(A)):
-            out[i, j] = A[i, j] * own * scale[j]
-        out[i, i] += damping * own * own + shift
+    """Write the core and C, which may be of order 0, and what to scale each by.
+
+    That is the diagonal, but with C's entry for all of a unit's weights.
+    """
+    T, _, _, U, a, precision = model
+    rows(team, model, starts, core, 0, len(U))
+    for index in share(team, 0, C.size):
+        i, j = divmod(index, len(C))
+        C[i, j] = _coupling(a, precision, i, j) * T[T11, i, j]
+    sync(team)
+    for k in share(team, 0, len(core)):
+        i, weight = k // U.shape[1], starts[0] >= 0 and k < U.size
+        sizes[k] = _coupling(a, precision, i, i) * T[T11, i, i] if weight else core[k, k]
+    for i in share(team, 0, len(C)):
+        across[i] = C[i, i]
+    sync(team)

@@ -7,10 +7,6 @@ A unit is its norm `s` and threshold `b`. `out` is one network's tables, (TABLES
 
 import math
 
-import numpy as np
-from numba.extending import register_jitable
-from numpy.typing import NDArray
-
 from .. import spec
 from ..spec import (
     CROSS_EDGES,
@@ -24,6 +20,8 @@ from ..spec import (
     MAX_TERMS,
     NODES,
     ORDER,
+    OVER_ROOTS,
+    ROOTS,
     T00,
     T10,
     T11,
@@ -37,22 +35,20 @@ from ..spec import (
     F,
     G,
 )
+from . import closed
 from .activations import activate
-
-Floats = NDArray[np.float64]
+from .team import Team, leads, place, share, sync, tally
+from .vectors import Floats, called, jitable, spliced
 
 PLANE_SUMS = 11
 
-_ROOTS = np.sqrt(np.arange(MAX_TERMS + 4.0))
-_OVER_ROOTS = 1 / np.maximum(_ROOTS, 1)
-
-terms_needed = register_jitable(spec.terms_needed)
-series_converges = register_jitable(spec.series_converges)
-from_series = register_jitable(spec.from_series)
-from_plane = register_jitable(spec.from_plane)
+terms_needed = called(spec.terms_needed)
+series_converges = called(spec.series_converges)
+from_series = called(spec.from_series)
+from_plane = called(spec.from_plane)
 
 
-@register_jitable
+@called
 def _panel_end(start: float, end: float, edges: Floats, slope: float, offset: float) -> float:
     """Shorten (start, end) to the first t at which slope·t + offset meets an edge."""
     if slope != 0:
@@ -63,34 +59,37 @@ def _panel_end(start: float, end: float, edges: Floats, slope: float, offset: fl
     return end
 
 
-@register_jitable
+@called
 def _window(far: bool) -> tuple[float, float]:
     if far:
         return spec.FAR_REACH, spec.FAR_WIDTH
     return spec.NEAR_REACH, spec.NEAR_WIDTH
 
 
-@register_jitable(fastmath={"reassoc", "contract"})
-def _add_hermite(work: Floats, used: int, count: int, coefficients: Floats) -> None:
+@jitable(forceinline=True, fastmath={"reassoc", "contract"})
+def _add_hermite(
+    team: Team | None, work: Floats, used: int, count: int, coefficients: Floats
+) -> None:
     """Add Σ weight·hₖ(z) to each coefficient, for the nodes and weights in work's first rows."""
     total = 0.0
     for q in range(used):
         work[2, q] = 0.0
         total += work[1, q]
-    coefficients[0] += total
+    tally(team, 0, count, total, coefficients)
     for k in range(1, count):
-        up, down = _OVER_ROOTS[k], _ROOTS[k - 1] * _OVER_ROOTS[k]
+        up, down = OVER_ROOTS[k], ROOTS[k - 1] * OVER_ROOTS[k]
         total = 0.0
         for q in range(used):
             current = work[1, q]
             following = up * work[0, q] * current - down * work[2, q]
             work[1, q], work[2, q] = following, current
             total += following
-        coefficients[k] += total
+        tally(team, k, count, total, coefficients)
 
 
-@register_jitable
+@spliced
 def _integrate_unit(
+    team: Team | None,
     kind: int,
     edges: Floats,
     s: float,
@@ -101,20 +100,30 @@ def _integrate_unit(
     moments: Floats,
     coefficients: Floats,
 ) -> None:
-    for k in range(count):
+    """Each lane takes a panel in turn, or an empty one when none is left."""
+    sync(team)
+    for k in share(team, 0, count):
         coefficients[k] = 0.0
+    for k in share(team, 0, G):
+        moments[k] = 0.0
     if kind >= spec.QUADRATIC:  # a polynomial's series ends
         count = min(count, spec.MAX_DEGREE)
     reach, width = _window(far)
-    width = min(width, spec.RESOLUTION / _ROOTS[count])
+    width = min(width, spec.RESOLUTION / ROOTS[count])
     mean = ff = gf = gfz = gg = ggz = ggzz = 0.0
-    used = 0
+    used, (lane, lanes) = 0, place(team)
     start = -reach
     while start < reach:
-        end = _panel_end(start, min(start + width, reach), edges, s, b)
+        left, length = reach, 0.0
+        for other in range(lanes):
+            if start < reach:
+                end = _panel_end(start, min(start + width, reach), edges, s, b)
+                if other == lane:
+                    left, length = start, end - start
+                start = end
         for q in range(ORDER):
-            z = start + (end - start) * NODES[q]
-            weight = (end - start) * WEIGHTS[q] * math.exp(-z * z / 2)
+            z = left + length * NODES[q]
+            weight = length * WEIGHTS[q] * math.exp(-z * z / 2)
             f, g = activate(kind, s * z + b)
             wf, wg = weight * f, weight * g
             mean += wf
@@ -124,21 +133,20 @@ def _integrate_unit(
             gg += wg * g
             ggz += wg * g * z
             ggzz += wg * g * z * z
-            work[0, used], work[1, used] = z, wg
-            used += 1
-        start = end
-        if used == work.shape[1] or start >= reach:
-            _add_hermite(work, used, count, coefficients)
+            work[0, used + q], work[1, used + q] = z, wg
+        if team is not None:  # a fixed length lets `work` stay in registers
+            _add_hermite(team, work, ORDER, count, coefficients)
+        elif (used := used + ORDER) == work.shape[1] or start >= reach:
+            _add_hermite(team, work, used, count, coefficients)
             used = 0
-    moments[F], moments[FF], moments[GF], moments[GFZ] = mean, ff, gf, gfz
-    for k in range(FAR - G):
-        moments[G + k] = coefficients[k]
-    moments[GG], moments[GGZ], moments[GGZZ] = gg, ggz, ggzz
-    moments[FAR] = 1.0 if far else 0.0
+    sums = (mean, ff, gf, gfz, gg, ggz, ggzz)
+    for k in range(G):
+        tally(team, k, G, sums[k], moments)
 
 
-@register_jitable
+@spliced
 def unit(
+    team: Team | None,
     kind: int,
     edges: Floats,
     s: float,
@@ -150,21 +158,29 @@ def unit(
 ) -> None:
     """Fill a unit's moments, and as many Hermite coefficients of g as its cosines `rho` need.
 
-    `work` is scratch space: three rows, and any multiple of ORDER columns.
+    `work` is scratch space: three rows, and any multiple of ORDER columns. Each lane has its own.
     """
     closest = 0.0
     for j in range(rho.shape[0]):
         closest = max(closest, abs(rho[j]))
     terms = terms_needed(closest)
     count = min(terms, MAX_TERMS) + 2
-    reach = spec.NEAR_REACH
-    rim = max(abs(activate(kind, b - s * reach)[1]), abs(activate(kind, b + s * reach)[1]))
-    rim *= rim * math.exp(-reach * reach / 2)
-    for attempt in range(2):
-        _integrate_unit(kind, edges, s, b, attempt == 1, count, work, moments, coefficients)
-        if s == 0 or kind >= spec.QUADRATIC or rim < spec.NEGLIGIBLE * moments[GG]:
-            break
-    moments[TAIL] = 0.0
+    far, reach = False, spec.NEAR_REACH
+    if not closed.serves(kind, s, b):
+        rim = max(abs(activate(kind, b - s * reach)[1]), abs(activate(kind, b + s * reach)[1]))
+        rim *= rim * math.exp(-reach * reach / 2)
+        for attempt in range(2):
+            far = attempt == 1
+            _integrate_unit(team, kind, edges, s, b, far, count, work, moments, coefficients)
+            if s == 0 or kind >= spec.QUADRATIC or rim < spec.NEGLIGIBLE * moments[GG]:
+                break
+    elif leads(team):
+        closed.unit(kind, s, b, count, moments, coefficients)
+    if not leads(team):
+        return
+    for k in range(FAR - G):
+        moments[G + k] = coefficients[k]
+    moments[FAR], moments[TAIL] = (1.0 if far else 0.0), 0.0
     if terms > MAX_TERMS and moments[GG] > 0 and kind < spec.QUADRATIC:
         kept = last = 0.0
         for k in range(MAX_TERMS):
@@ -176,7 +192,7 @@ def unit(
         moments[TAIL] = math.sqrt(left)
 
 
-@register_jitable
+@called
 def diagonal(s: float, moments: Floats, out: Floats, i: int) -> None:
     """Write the entries that pair unit `i` with itself."""
     out[T00, i, i] = moments[FF]
@@ -188,7 +204,7 @@ def diagonal(s: float, moments: Floats, out: Floats, i: int) -> None:
     out[TSD, i, i] = out[TDD, i, i] = 0.0
 
 
-@register_jitable
+@called
 def store_symmetric(
     out: Floats, i: int, j: int, t00: float, t11: float, ss: float, sd: float, dd: float
 ) -> None:
@@ -199,13 +215,13 @@ def store_symmetric(
     out[TSD, i, j], out[TSD, j, i] = sd, -sd
 
 
-@register_jitable
+@called
 def series_suffices(rho: float, moments: Floats, i: int, j: int) -> bool:
     short = terms_needed(rho) <= MAX_TERMS
     return bool(short or series_converges(rho, moments[i, TAIL], moments[j, TAIL]))
 
 
-@register_jitable
+@called
 def series(
     s: Floats, rho: float, moments: Floats, ci: Floats, cj: Floats, out: Floats, i: int, j: int
 ) -> bool:
@@ -219,8 +235,8 @@ def series(
     fi, fj = moments[i, F], moments[j, F]
     power = 1.0
     for k in range(min(terms_needed(rho), MAX_TERMS)):
-        once = _ROOTS[k + 1]
-        twice = once * _ROOTS[k + 2]
+        once = ROOTS[k + 1]
+        twice = once * ROOTS[k + 2]
         gi, gj = ci[k], cj[k]
         di, dj = once * ci[k + 1], once * cj[k + 1]
         t00 += power * fi * fj
@@ -234,7 +250,7 @@ def series(
         t22 += power * di * dj
         t31 += power * twice * ci[k + 2] * gj
         t13 += power * twice * gi * cj[k + 2]
-        fi, fj = s[i] * gi * _OVER_ROOTS[k + 1], s[j] * gj * _OVER_ROOTS[k + 1]
+        fi, fj = s[i] * gi * OVER_ROOTS[k + 1], s[j] * gj * OVER_ROOTS[k + 1]
         power *= rho
     ss, sd, dd = from_series(t31, t22, t13)
     store_symmetric(out, i, j, t00, t11, ss, sd, dd)
@@ -244,7 +260,7 @@ def series(
     return True
 
 
-@register_jitable
+@called
 def _across(
     kind: int, edges: Floats, slope: float, offset: float
 ) -> tuple[float, float, float, float]:
@@ -269,7 +285,7 @@ def _across(
     return f0, g0, g1, g2
 
 
-@register_jitable
+@called
 def _half_angle(directions: Floats, i: int, j: int) -> tuple[float, float]:
     """Cosine and sine of half the angle. The inner product would lose half the digits."""
     plus = minus = 0.0
@@ -280,7 +296,7 @@ def _half_angle(directions: Floats, i: int, j: int) -> tuple[float, float]:
     return (c if c > spec.PARALLEL else 0.0), (e if e > spec.PARALLEL else 0.0)
 
 
-@register_jitable
+@called
 def plane_sums(
     kind: int,
     edges: Floats,
@@ -340,7 +356,7 @@ def plane_sums(
     sums[6], sums[7], sums[8], sums[9], sums[10] = ggz, ggy, ggzz, ggzy, ggyy
 
 
-@register_jitable
+@called
 def plane_entries(s: Floats, directions: Floats, sums: Floats, out: Floats, i: int, j: int) -> None:
     """Write a pair's entries from its whole sums."""
     c, e = _half_angle(directions, i, j)

@@ -4,11 +4,14 @@ Arrays are C-ordered float64 with one leading batch axis. The times passed to `s
 they only size its slices.
 """
 
+import functools
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import spec
-from ..bodies import entries, schur, tables
+from ..bodies import tables, tasks
 from .launch import Kernel, kernel, source_stamp, spread
 
 Floats = NDArray[np.float64]
@@ -39,7 +42,9 @@ def _build(stamp: str) -> tuple[Kernel, ...]:
         for index in range(start, stop):
             net, i = divmod(index, s.shape[1])
             at = (net, i)
-            tables.unit(kind, edges, s[at], b[at], rho[at], work, moments[at], coefficients[at])
+            tables.unit(
+                None, kind, edges, s[at], b[at], rho[at], work, moments[at], coefficients[at]
+            )
 
     @kernel
     def rows(
@@ -84,66 +89,29 @@ def _build(stamp: str) -> tuple[Kernel, ...]:
             tables.plane_sums(kind, edges, s[net], b[net], U, moments[net], i, j, 0, 1, sums)
             tables.plane_entries(s[net], U, sums, out[net], i, j)
 
-    @kernel
-    def assembly(
-        start: int,
-        stop: int,
-        T: Floats,
-        moments: Floats,
-        s: Floats,
-        U: Floats,
-        a: Floats,
-        precision: Floats,
-        starts: entries.Starts,
-        out: Floats,
-    ) -> None:
+    return units, rows, planes
+
+
+_STAMP = source_stamp()
+_units, _rows, _planes = _build(_STAMP)
+
+
+@functools.cache
+def _driver(name: str, stamp: str = _STAMP) -> Kernel:
+    task = getattr(tasks, name)
+
+    def some(start: int, stop: int, arguments: Any) -> None:
         _ = stamp
         for index in range(start, stop):
-            net, i = divmod(index, s.shape[1])
-            own_T, own_s, own_U, own_a, core = T[net], s[net], U[net], a[net], out[net]
-            entries.bias(moments[net], own_U, own_a, precision, starts, core, i)
-            for j in range(s.shape[1]):
-                entries.pair(own_T, own_s, own_U, own_a, precision, starts, core, i, j)
+            task(None, index, arguments)
 
-    @kernel
-    def recursion(
-        start: int,
-        stop: int,
-        A: Floats,
-        sizes: Floats,
-        damping: Floats,
-        shift: float,
-        columns: int,
-        out: Floats,
-        scale: Floats,
-        positive: Flags,
-    ) -> None:
-        _ = stamp
-        for net in range(start, stop):
-            entries.equilibrate(A[net], sizes[net], damping[net], shift, out[net], scale[net])
-            positive[net] = schur.factor(out[net], columns)
-
-    @kernel
-    def substitution(
-        start: int, stop: int, L: Floats, scale: Floats, V: Floats, forward: bool, backward: bool
-    ) -> None:
-        _ = stamp
-        for index in range(start, stop):
-            net, k = divmod(index, V.shape[1])
-            v = V[net, k]
-            if forward:
-                for i in range(len(v)):
-                    v[i] *= scale[net, i]
-                schur.forward(L[net], v)
-            if backward:
-                schur.backward(L[net], v)
-                for i in range(len(v)):
-                    v[i] *= scale[net, i]
-
-    return units, rows, planes, assembly, recursion, substitution
+    some.__qualname__ = name  # which names the cache's files
+    return kernel(some, _nrt=False)  # a task allocates nothing, so no view need be counted
 
 
-_units, _rows, _planes, _assembly, _recursion, _substitution = _build(source_stamp())
+def each(name: str, count: int, flops: float, *arguments: Any) -> None:
+    """Do the task of this name for each index below `count`."""
+    spread(_driver(name), count, 1e-7 + 2e-10 * flops, arguments)
 
 
 def coefficient_tables(
@@ -172,40 +140,3 @@ def _fill(kind: int, edges: Floats, *arrays: Floats) -> None:
     spread(_rows, s.size, seconds, s, rho, moments, coefficients, out, unfinished)
     pairs = unfinished.ravel().nonzero()[0]
     spread(_planes, pairs.size, 2e-3, pairs, kind, edges, s, b, directions, moments, out)
-
-
-def dense_core(
-    T: Floats,
-    moments: Floats,
-    s: Floats,
-    U: Floats,
-    a: Floats,
-    precision: Floats,
-    starts: entries.Starts,
-    size: int,
-) -> Floats:
-    """The cores, (B, size, size), from the tables."""
-    out = np.empty((len(s), size, size))
-    spread(
-        _assembly, s.size, 1e-9 * size**2 / s.shape[1], T, moments, s, U, a, precision, starts, out
-    )
-    return out
-
-
-def factor(
-    A: Floats, sizes: Floats, damping: Floats, shift: float, *, only_scale: bool = False
-) -> tuple[Floats, Floats, Flags]:
-    """The Cholesky factors of S(A + λI)S + shift·I, S = (sizes + λ)^(−½), and which exist."""
-    batch, size = sizes.shape
-    results = np.empty(A.shape), np.empty(sizes.shape), np.empty(batch, np.bool_)
-    columns = 0 if only_scale else size
-    seconds = 1e-7 + 1e-10 * size**2 * (10 + columns)
-    spread(_recursion, batch, seconds, A, sizes, damping, shift, columns, *results)
-    return results
-
-
-def sweep(L: Floats, scale: Floats, V: Floats, forward: bool, backward: bool) -> None:
-    """Multiply each row of V, (B, k, size), in place: by L⁻¹S, then by SL⁻ᵀ, or by one of them."""
-    batch, k, size = V.shape
-    seconds = (1e-8 * size + 2e-10 * size**2) * (forward + backward)
-    spread(_substitution, batch * k, seconds, L, scale, V, forward, backward)

@@ -8,10 +8,11 @@ from typing import Any
 
 from numba import cuda, float64
 
+from ..bodies.vectors import inlined
 from ..online import loop
 from ..online.jobs import Job, Lesson
-from ..online.vectors import inlined
-from .solver import Array, Launcher
+from . import launch
+from .launch import Array, Launcher
 
 _THREADS = 64
 _LOCAL_POOL = 192  # a larger one would spill from the registers, so it lies in global memory
@@ -20,21 +21,20 @@ _GLOBAL_POOLS = 2**27  # entries, over all threads
 
 @functools.lru_cache(maxsize=32)
 def compiled(feed: str, rule: str, lesson: Lesson, form: Any) -> Any:
-    learn = inlined(loop.bind(feed, rule, ""))
+    learn = inlined(loop.bind(feed, rule, launch.STAMP))
     size = min(loop.pool_size(feed, rule, lesson, form), _LOCAL_POOL)
 
-    @cuda.jit
     def on_local_pools(source: Any, job: Job, pools: Array) -> None:
         pool = cuda.local.array(size, float64)
         learn(cuda.grid(1), len(job.theta), cuda.gridsize(1), lesson, form, source, job, pool)
 
-    @cuda.jit
     def on_global_pools(source: Any, job: Job, pools: Array) -> None:
         lane = cuda.grid(1)
         if lane < len(pools):
             learn(lane, len(job.theta), len(pools), lesson, form, source, job, pools[lane])
 
-    return on_local_pools if size < _LOCAL_POOL else on_global_pools
+    driver = on_local_pools if size < _LOCAL_POOL else on_global_pools
+    return launch.kernel(driver, f"{feed}_{rule}")
 
 
 def run(

@@ -6,46 +6,29 @@ All but T00 are elementary in Π = I + Σ. T00 is Plackett's integral of a bivar
 
 import math
 
+from ..bodies.closed import PEAK, erf_covariance, mild
 from ..bodies.tables import from_series, store_symmetric
-from ..spec import GZ, NODES, ORDER, T10, T20, T21, WEIGHTS, F, G
+from ..bodies.vectors import called, inlined
+from ..spec import GZ, T10, T20, T21, F, G
 from .jobs import Floats
-from .vectors import called, inlined
-
-_PEAK = math.sqrt(2 / math.pi)  # φ′(0)
-# Up to this norm and threshold, ORDER nodes give Plackett's integral to rounding.
-_NORM, _THRESHOLD = 3.0, 4.0
 
 
 @inlined
 def serves(s: Floats, b: Floats, with_values: bool) -> bool:
     """Whether `fill` is accurate. Only T00, which needs `with_values`, ever is not."""
-    centred = mild = True
+    centred = gentle = True
     for i in range(len(s)):
-        centred, mild = centred and b[i] == 0, mild and s[i] <= _NORM and abs(b[i]) <= _THRESHOLD
-    return centred or mild or not with_values
-
-
-@inlined
-def _covariance(t: float, u: float, v: float) -> float:
-    """Of φ(hᵢ) and φ(hⱼ). Π's correlation is 2t/(1 + t²), and u and v are bᵢ/√Πᵢᵢ and bⱼ/√Πⱼⱼ."""
-    if u == 0 and v == 0:
-        return 4 / math.pi * math.atan(t)
-    total = 0.0
-    for q in range(ORDER):
-        y = t * NODES[q]
-        plus, minus = 1 + y * y, 1 - y * y
-        exponent = (2 * u * v * y - (u * u + v * v) * plus / 2) * plus / (minus * minus)
-        total += WEIGHTS[q] * math.exp(exponent) / plus
-    return 4 * _PEAK * t * total
+        centred, gentle = centred and b[i] == 0, gentle and mild(s[i], b[i])
+    return centred or gentle or not with_values
 
 
 @called
 def fill(s: Floats, b: Floats, rho: Floats, with_values: bool, T: Floats, moments: Floats) -> None:
-    """The tables, and the moments that `entries.bias` reads. Those of φ only `with_values`."""
+    """The tables, and the moments that the core reads. Those of φ only `with_values`."""
     for i in range(len(s)):
         own = 1 + s[i] * s[i]
         moments[i, F] = math.erf(b[i] / math.sqrt(2 * own))
-        moments[i, G] = _PEAK / math.sqrt(own) * math.exp(-b[i] * b[i] / (2 * own))
+        moments[i, G] = PEAK / math.sqrt(own) * math.exp(-b[i] * b[i] / (2 * own))
         moments[i, GZ] = -s[i] * b[i] / own * moments[i, G]
         for j in range(i + 1):
             cosine, both, other = rho[i, j] if j < i else 1.0, s[i] * s[j], 1 + s[j] * s[j]
@@ -60,7 +43,7 @@ def fill(s: Floats, b: Floats, rho: Floats, with_values: bool, T: Floats, moment
             T[T21, i, j], T[T21, j, i], t00 = -s[i] * yi * t11, -s[j] * yj * t11, 0.0
             if with_values:
                 t = q / (math.sqrt(own * other) + root)
-                t00 = _covariance(t, b[i] / math.sqrt(own), b[j] / math.sqrt(other))
+                t00 = erf_covariance(t, b[i] / math.sqrt(own), b[j] / math.sqrt(other))
                 t00 += moments[i, F] * moments[j, F]
                 for one, two, size, y in ((i, j, own, yj), (j, i, other, yi)):
                     T[T10, one, two] = moments[one, G] * math.erf(y * root / math.sqrt(2 * size))

@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from ..bodies.activations import activate
+from ..bodies.vectors import add, called, clear, cut, dot, inlined
 from ..spec import BINARY, LOGISTIC, SOFTMAX, SQUARED, Code
 from .jobs import Floats, Lesson
-from .vectors import add, called, clear, cut, dot, inlined
 
 
 class Examples(NamedTuple):

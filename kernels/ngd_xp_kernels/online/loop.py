@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..bodies.vectors import assign, cut
 from ..spec import Code
 from .examples import Turn, gradient, workspace
 from .jobs import Job, Lesson
-from .vectors import assign, cut
 
 FOLDERS = ("online", "online/feeds", "online/rules")
 

@@ -33,10 +33,29 @@ class Entries:
     ) -> None:
         self.backend, self.layout, self.tables = backend, layout, tables
         self.s, self.U, self.a, self.precision = s, U, a, precision
-        self.weighted = a * precision  # ã = aΛ
-        self.K = self.weighted @ a.mT
-        self.C = self.K * self.table(spec.T11)  # acts on each direction that no unit sees
-        self.across = backend.diagonal(self.C)
+
+    @functools.cached_property
+    def weighted(self) -> Array:
+        """ã = aΛ."""
+        return self.a * self.precision
+
+    @functools.cached_property
+    def K(self) -> Array:
+        return self.weighted @ self.a.mT
+
+    @functools.cached_property
+    def C(self) -> Array:
+        """What acts on each direction that no unit sees."""
+        return self.K * self.table(spec.T11)
+
+    @property
+    def across(self) -> Array:
+        return self.backend.diagonal(self.C)
+
+    @property
+    def model(self) -> tuple[Array, ...]:
+        """What the kernels make a core from."""
+        return (*self.tables, self.s, self.U, self.a, self.precision)
 
     def along(self, U: Array, layout: Layout | None = None) -> "Entries":
         """The entries in other coordinates, in which the directions are `U`, or for other parts."""
@@ -131,8 +150,7 @@ class Entries:
             "fisher(net).inverse().estimate_trace() over the number of examples. Products need no "
             'dense core, nor do solves with method="auto" or "cg".',
         )
-        arrays = (*self.tables, self.s, self.U, self.a, self.precision)
-        dense = self.backend.compiled_core(arrays, layout.starts, layout.d)
+        dense = self.backend.compiled_core(self.model, layout.starts, layout.d)
         return self.dense() if dense is None else dense
 
     def dense(self) -> Array:

@@ -38,12 +38,14 @@ class DampedCore(Core):
         self._net, self._entries = net, entries
         self.layout, self.inputs = entries.layout, net.layout.n
         self.damping = self.floor = damping
-        self.outside, self.doubtful = None, DOUBTFUL
-        if basis:
-            self.outside = Factor.of(backend, entries.C, entries.across, damping, 1)
-            if pending and basis.frame.dtype == backend.xp.float32:
-                self.doubtful = _DOUBTFUL_FLOAT32
-                pending.require(self.outside.scale < _FLOAT32_SCALE, lambda: _OVERFLOW)
+        single = pending and basis and basis.frame.dtype == backend.xp.float32
+        self.doubtful, self.eliminates = _DOUBTFUL_FLOAT32 if single else DOUBTFUL, bool(basis)
+        self.outside = self.factor_outside() if basis else None
+        if single and pending and self.outside:
+            pending.require(self.outside.scale < _FLOAT32_SCALE, lambda: _OVERFLOW)
+
+    def factor_outside(self) -> Factor:
+        return Factor.of(self.backend, self._entries.C, self._entries.across, self.damping, 1)
 
     def factor(self) -> Factor:
         dense, sizes = self._entries.dense_core(), self._entries.sizes

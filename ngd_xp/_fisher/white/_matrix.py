@@ -13,11 +13,13 @@ from ..._operators import Index, Information, Method, Solver, Split, many_output
 from ..._status import SOUND, Cause, Code, Status
 from ..._tables import LARGEST, coefficient_tables
 from ._entries import Entries
+from ._fused import fused_inverse, fused_span, suits
 from ._inverse import DampedCore, WhiteInverse
 from ._preconditioner import check_preconditioner
 
 # Entries are at most a²/σ² or 1/σ² times this, for an activation that grows no faster than h.
 _HEADROOM = 1e14
+_POLYNOMIAL_REACH = 30.0  # past it, the gain of each unit is checked by its own size
 
 
 class White(Split, Information):
@@ -89,6 +91,8 @@ class White(Split, Information):
     def damped(
         self, damping: Array, method: Method, vectors: int, pending: Pending | None
     ) -> tuple[WhiteInverse, Status]:
+        if suits(self.entries, method, self.layout.n, vectors):
+            return fused_inverse(self.net, self.entries, self.basis, damping, pending)
         core = DampedCore(self.net, self.entries, self.basis, damping, pending)
         solver = Solver(core, method, pending)
         return WhiteInverse(self.net, self.basis, solver), solver.prepare(vectors)
@@ -122,13 +126,16 @@ def survey(
     a, b = backend.cast(net.parts.a), backend.cast(net.parts.b)
     dtype, squares = seen_as or (net.dtype, 1.0)
     limit, degree = min(float(xp.finfo(dtype).max), 1e214) / _HEADROOM, degree_of(net.activation)
-    precision = 1 / noise_std**2
+    precision = noise_std**-2
+
+    def growth(sizes: Array) -> Array:
+        return 1 + (3 + 3 * sizes) ** (2 * degree) / _HEADROOM if degree else 1.0
 
     def decide(norms: Array, *questions: Array) -> list[bool]:
         nonlocal status
         sizes, gain = xp.maximum(norms, xp.abs(b)), (1 + squares * a * a) * precision
         if degree:
-            gain = gain * (1 + (3 + 3 * sizes[..., None]) ** (2 * degree) / _HEADROOM)
+            gain = gain * growth(sizes[..., None])
         held = (gain < limit) & ((precision > 1 / limit) | xp.isinf(noise_std))
         near, is_held, *answers = pending.settle(sizes <= LARGEST, held, *questions)
         if near and is_held:
@@ -136,11 +143,14 @@ def survey(
         status = _out_of_range(net, dtype, xp.max(sizes, axis=1), xp.all(held, axis=(1, 2)))
         return [True] * len(questions)
 
-    s, U, basis = span_of(backend, net.parts.W, decide)
+    reach = _POLYNOMIAL_REACH if degree else LARGEST
+    limits = (reach, limit / growth(reach))
+    fused = None if seen_as else fused_span(net, a, b, precision, limits, pending)
+    (s, U, basis), rho = fused or (span_of(backend, net.parts.W, decide), None)
 
     def build() -> White:
         status.report(net.layout)
-        tables = coefficient_tables(net.activation, backend, s, b, U)
+        tables = coefficient_tables(net.activation, backend, s, b, U, rho)
         entries = Entries(backend, net.layout.with_inputs(U.shape[-1]), tables, s, U, a, precision)
         return White(net, entries, basis if "W" in net.layout.trained else None)
 

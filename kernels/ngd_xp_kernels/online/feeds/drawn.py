@@ -10,11 +10,11 @@ import math
 from typing import NamedTuple
 
 from ...bodies.activations import activate
+from ...bodies.vectors import add, assign, clear, cut, dot, inlined, orthonormalise
 from ...spec import VANISHED
 from ..examples import Examples, Work, drive, due, read_out
 from ..jobs import Floats, Frame, Lesson, World
 from ..random import Stream, chi, fill_normal, variates
-from ..vectors import add, assign, clear, cut, dot, inlined, orthonormalise
 
 _OUTSIDE = 2**31  # an example's inputs take the blocks below this one
 

@@ -1,8 +1,8 @@
 """The rows of a table, in a given order."""
 
+from ...bodies.vectors import inlined
 from ..examples import Examples, Work
 from ..jobs import Floats, Lesson, Rows
-from ..vectors import inlined
 
 
 @inlined

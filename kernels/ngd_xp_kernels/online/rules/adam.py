@@ -2,9 +2,9 @@
 
 import math
 
+from ...bodies.vectors import inlined
 from ..examples import Examples, Turn, Work, expand, move
 from ..jobs import Lesson
-from ..vectors import inlined
 from .descent import scratch
 
 __all__ = ["scratch", "step"]

@@ -8,10 +8,10 @@ import math
 from typing import NamedTuple
 
 from ...bodies import schur
+from ...bodies.vectors import add, clear, cut, dot, inlined, scale
 from ...spec import BINARY, BRIER, SOFTMAX, Code
 from ..examples import Examples, Turn, Work, add_outer, backward, expand, move, row_of, weight
 from ..jobs import Floats, Lesson
-from ..vectors import add, clear, cut, dot, inlined, scale
 
 
 class Own(NamedTuple):

@@ -2,10 +2,10 @@
 
 import math
 
+from ...bodies.vectors import add, dot, inlined, scale
 from ...spec import Code
 from ..examples import Examples, Turn, Work, add_outer, expand, row_of, trained_units
 from ..jobs import Floats, Lesson
-from ..vectors import add, dot, inlined, scale
 
 
 @inlined

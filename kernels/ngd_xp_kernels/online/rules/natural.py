@@ -10,13 +10,13 @@ from typing import NamedTuple
 from numba.extending import register_jitable
 
 from ... import spec
-from ...bodies import entries, schur, tables
+from ...bodies import entries, factors, tables
+from ...bodies.vectors import add, assign, called, clear, cut, dot, inlined, orthonormalise, scale
 from ...spec import Code
 from .. import erf
 from ..examples import Examples, Turn, Work, add_outer, due, expand, move, row_of
 from ..examples import trained_units as trained
 from ..jobs import Floats, Lesson
-from ..vectors import add, assign, called, clear, cut, dot, inlined, orthonormalise, scale
 
 # Its numbers. It declines a network with ‖(w, b)‖ past REACH, and a matrix whose least eigenvalue,
 # with the diagonal scaled to 1, may be under LEAST.
@@ -112,7 +112,7 @@ def _span(W: Floats, basis: Floats, units: Units) -> None:
 def _integrate(kind: int, edges: Floats, b: Floats, units: Units) -> None:
     s, U, _, _, rho, T, moments, series, nodes = units
     for i in range(len(s)):
-        tables.unit(kind, edges, s[i], b[i], rho[i], nodes, moments[i], series[i])
+        tables.unit(None, kind, edges, s[i], b[i], rho[i], nodes, moments[i], series[i])
         tables.diagonal(s[i], moments[i], T, i)
         for j in range(i):
             if not tables.series(s, rho[i, j], moments, series[i], series[j], T, i, j):
@@ -123,21 +123,12 @@ def _integrate(kind: int, edges: Floats, b: Floats, units: Units) -> None:
 @called
 def _decompose(A: Factor, damping: float, least: float, line: Floats) -> bool:
     """Scale, damp and factor in place, given the diagonal's sizes. Say if it passes `least`."""
-    L, order = A.L, len(A.L)
-    entries.equilibrate(L, A.scale, damping, 0.0, L, A.scale)
-    if not schur.factor(L, order):
+    if not factors.decompose(None, A.L, A.scale, damping, 0.0, A.L, A.scale):
         return False
-    line, floor = line[:order], math.inf
-    for i in range(order):
-        floor, line[i] = min(floor, damping * A.scale[i] ** 2), (7919 * i * i + 131) % 1009 - 504.5
-    if floor > least:
-        return True
-    before = after = 1.0
-    for _ in range(3):  # inverse iteration
-        schur.forward(L, line)
-        schur.backward(L, line)
-        before, after = after, dot(line, line)
-    return bool(before > after * least**2)
+    floor = math.inf
+    for i in range(len(A.L)):
+        floor = min(floor, damping * A.scale[i] ** 2)
+    return bool(floor > least or factors.extreme(None, A.L, True, line[: len(A.L)]) > least)
 
 
 @inlined
@@ -149,7 +140,7 @@ def _in_core(lesson: Lesson, at: int, outside: int) -> int:
 def _refresh(
     lesson: Lesson, own: Own, units: Units, anchor: Floats, theta: Floats, turn: Turn
 ) -> int:
-    m, p, r, (at_w, at_a, at_b, at_c) = lesson.m, lesson.p, len(own.basis), lesson.at
+    m, p, (at_w, at_a, at_b, at_c) = lesson.m, lesson.p, lesson.at
     s, U, a, precision, rho, T, moments, _, _ = units
     W = anchor[at_w:] if at_w < lesson.d else theta[at_w:]
     given = anchor[at_a:] if at_a < lesson.d else theta[at_a:]
@@ -175,16 +166,8 @@ def _refresh(
         _in_core(lesson, at_b, outside),
         _in_core(lesson, at_c, outside),
     )
-    for i in range(m):
-        entries.bias(moments, U, a, precision, starts, core.L, i)
-        for j in range(m):
-            entries.pair(T, s, U, a, precision, starts, core.L, i, j)
-            rho[i, j] = precision[0] * dot(a[i], a[j]) * T[spec.T11, i, j]  # now C
-    for i in range(len(core.L)):
-        core.scale[i] = rho[i // r, i // r] if i < trained(lesson) * r else core.L[i, i]
-    for i in range(len(C.L)):
-        assign(C.L[i], rho[i])
-        C.scale[i] = rho[i, i]
+    model = (T, moments, s, U, a, precision)
+    entries.matrices(None, model, starts, core.L, core.scale, C.L, C.scale)
     damping, least = turn.numbers[DAMPING], turn.numbers[LEAST]
     sound = _decompose(C, damping, least, own.line) and _decompose(core, damping, least, own.line)
     return Code.SOUND.value if sound else Code.SINGULAR.value
@@ -192,12 +175,7 @@ def _refresh(
 
 @inlined
 def _solve(A: Factor, v: Floats) -> None:
-    for i in range(len(v)):
-        v[i] *= A.scale[i]
-    schur.forward(A.L, v)
-    schur.backward(A.L, v)
-    for i in range(len(v)):
-        v[i] *= A.scale[i]
+    factors.sweep(None, A.L, A.scale, v, True, True)
 
 
 @register_jitable(forceinline=True, fastmath={"contract"})

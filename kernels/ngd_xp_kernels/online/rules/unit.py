@@ -7,10 +7,10 @@ power first, on panels that cut each octave of 1 + STRETCH·‖w‖ evenly.
 import math
 
 from ...bodies.activations import activate
+from ...bodies.vectors import add, cut, dot, inlined, scale
 from ...spec import OCTAVES, PANELS, STRETCH, TERMS, VANISHED, Code
 from ..examples import Examples, Turn, Work, expand, move
 from ..jobs import Floats, Lesson
-from ..vectors import add, cut, dot, inlined, scale
 from .natural import DAMPING, LEAST, PRECISION, anchored
 
 

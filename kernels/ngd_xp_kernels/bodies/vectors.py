@@ -1,26 +1,37 @@
 """Short vector operations, and arrays cut from a pool of scratch space."""
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
+from numpy.typing import NDArray
 
 from ..spec import VANISHED
-from .jobs import Floats
 
+Floats = NDArray[np.float64]
 F = TypeVar("F")
 
 
-def inlined(function: F) -> F:
-    register_jitable(forceinline=True)(function)
-    return function
+def jitable(**options: Any) -> Callable[[F], F]:
+    """The function stays plain Python, and compiles within its callers."""
+    return register_jitable(no_cfunc_wrapper=True, **options)  # type: ignore[no-any-return]
 
 
-def called(function: F) -> F:
-    register_jitable(forceinline=False)(function)  # it would otherwise follow its caller
-    return function
+inlined = jitable(forceinline=True)
+called = jitable(forceinline=False)  # it would otherwise follow its caller
+
+
+def spliced(function: F) -> F:
+    """Numba's inliner takes it for a compiled function, and copies its source into each caller.
+
+    Every level of calls compiles all below it again, so this saves time where there is one caller.
+    """
+    vars(function).update(py_func=function, targetoptions={"inline": "always"})
+    return inlined(function)
 
 
 def cut(pool: Floats, shape: tuple[int, ...]) -> tuple[Floats, Floats]:
@@ -57,7 +68,7 @@ def _cut(pool, shape):  # type: ignore[no-untyped-def]
     return compiled
 
 
-@register_jitable(forceinline=True, fastmath={"reassoc", "contract"})
+@jitable(forceinline=True, fastmath={"reassoc", "contract"})
 def dot(u: Floats, v: Floats) -> float:
     """The inner product of `v` with the start of `u`."""
     total = 0.0

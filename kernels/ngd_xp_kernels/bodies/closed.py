@@ -1,0 +1,84 @@
+"""A unit's moments and Hermite coefficients in closed form, for erf and ReLU.
+
+The coefficients of φ′ obey a three-term recurrence, so each costs a few operations in place of a
+sum over hundreds of nodes.
+"""
+
+import math
+
+from .. import spec
+from ..spec import FF, GF, GFZ, GG, GGZ, GGZZ, NODES, ORDER, OVER_ROOTS, ROOTS, WEIGHTS, F
+from .vectors import Floats, called, inlined
+
+PEAK = math.sqrt(2 / math.pi)  # φ′(0) for erf
+
+
+@inlined
+def mild(s: float, b: float) -> bool:
+    """Whether ORDER nodes give `erf_covariance` to rounding."""
+    return s <= 3.0 and abs(b) <= 4.0
+
+
+@inlined
+def erf_covariance(t: float, u: float, v: float) -> float:
+    """Of φ(hᵢ) and φ(hⱼ), by Plackett's integral of a bivariate density.
+
+    With Σ the covariance of h and Π = I + Σ, Π's correlation is 2t/(1 + t²), and u and v are
+    bᵢ/√Πᵢᵢ and bⱼ/√Πⱼⱼ.
+    """
+    if u == 0 and v == 0:
+        return 4 / math.pi * math.atan(t)
+    total = 0.0
+    for q in range(ORDER):
+        y = t * NODES[q]
+        plus, minus = 1 + y * y, 1 - y * y
+        exponent = (2 * u * v * y - (u * u + v * v) * plus / 2) * plus / (minus * minus)
+        total += WEIGHTS[q] * math.exp(exponent) / plus
+    return 4 * PEAK * t * total
+
+
+@inlined
+def serves(kind: int, s: float, b: float) -> bool:
+    """Whether `unit` is accurate. The formulas cancel for a ReLU that is seldom on."""
+    if kind == spec.RELU:
+        return s > 0 and -2 * s <= b <= 30 * s
+    return kind == spec.ERF and (b == 0 or mild(s, b))
+
+
+@inlined
+def _erf(s: float, b: float, count: int, moments: Floats, coefficients: Floats) -> None:
+    """φ′ is a Gaussian, so as a weight it only shifts and narrows the law of z."""
+    once, twice = 1 + s * s, 1 + 2 * s * s
+    u, centre = b / math.sqrt(once), -2 * s * b / twice
+    f, g = math.erf(u / math.sqrt(2.0)), PEAK / math.sqrt(once) * math.exp(-u * u / 2)
+    gf = g * math.erf(u / math.sqrt(2 * twice))
+    gg = 2 / math.pi / math.sqrt(twice) * math.exp(-b * b / twice)
+    moments[F], moments[FF] = f, f * f + erf_covariance(s * s / (once + math.sqrt(twice)), u, u)
+    moments[GF], moments[GFZ] = gf, s * (gg - b * gf) / once
+    moments[GG], moments[GGZ], moments[GGZZ] = gg, centre * gg, (centre * centre + 1 / twice) * gg
+    below, gain = 0.0, -s / once
+    for k in range(count):
+        coefficients[k] = g
+        below, g = g, gain * (b * g + s * ROOTS[k] * below) * OVER_ROOTS[k + 1]
+
+
+@inlined
+def _relu(s: float, b: float, count: int, moments: Floats, coefficients: Floats) -> None:
+    t = -b / s  # the unit is on for z > t
+    on, density = math.erfc(t / math.sqrt(2.0)) / 2, PEAK / 2 * math.exp(-t * t / 2)
+    moments[F] = moments[GF] = s * (density - t * on)
+    moments[FF], moments[GFZ] = s * s * ((1 + t * t) * on - t * density), s * on
+    moments[GG], moments[GGZ], moments[GGZZ] = on, density, on + t * density
+    coefficients[0], below, current = on, 0.0, density
+    for k in range(1, count):
+        coefficients[k] = current * OVER_ROOTS[k]
+        below, current = current, (t * current - ROOTS[k - 1] * below) * OVER_ROOTS[k]
+
+
+@called
+def unit(kind: int, s: float, b: float, count: int, moments: Floats, coefficients: Floats) -> None:
+    """Fill the moments before `spec.G`, and so many coefficients."""
+    if kind == spec.ERF:
+        _erf(s, b, count, moments, coefficients)
+    else:
+        _relu(s, b, count, moments, coefficients)
