@@ -44,7 +44,12 @@ def test_many_outputs_of_a_singular_network(arrays):
 
 @pytest.mark.parametrize(
     ("law", "most"),
-    [({}, 80), ({"cov": gram(24, 60)}, 100), ({"mean": normal(24), "cov": gram(24, 23)}, 150)],
+    [
+        ({}, 80),
+        ({"cov": gram(24, 60)}, 100),
+        ({"mean": normal(24), "cov": gram(24, 23)}, 150),
+        ({"noise_precision": gram(24, 20)}, 150),
+    ],
 )
 def test_many_outputs_take_few_steps_and_no_large_matrix(monkeypatch, law, most):
     monkeypatch.setattr("ngd_xp._checks.MAX_ENTRIES", 10**4)

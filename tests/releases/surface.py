@@ -10,7 +10,7 @@ from unittest import mock
 
 from ngd_xp._cli import main
 
-SUBMODULES = "dynamics", "estimators", "optim", "paper", "preprocessing", "singular"
+SUBMODULES = "dynamics", "estimators", "optim", "paper", "preprocessing", "singular", "torch"
 MODULES = ["ngd_xp", *(f"ngd_xp.{name}" for name in SUBMODULES)]
 OPERATORS = "__call__", "__matmul__", "__rmatmul__", "__array__"
 # Users get these from a call, or use them in annotations, and never build them.

@@ -54,17 +54,21 @@ class _Layer:
         self._axes = (factor.root @ turn)[:, None, ...]
         self._dual = ((factor.L / factor.scale[..., None]) @ turn)[:, None, ...]
         gamma = xp.maximum(gamma, 1e-16 * gamma[:, -1:])
-        values = backend.at_least(squares + gamma[..., None] * damping[:, None, :], 1e-280)
-        self._scale = values[:, None, ...] ** -0.5
-        self.logdet = xp.sum(xp.log(values), axis=(1, 2)) + squares.shape[0] * factor.logdet()
+        logs = xp.log(backend.at_least(squares + gamma[..., None] * damping[:, None, :], 1e-280))
 
-        # The share of each entry that is not damping, as a product of a row's and a column's.
-        low, share = self._axes[:, 0, ...].mT @ low, squares / values
-        rows = xp.mean(share, axis=-1, keepdims=True)
-        weights = backend.vecdot(low, low)[:, None, :]
-        columns = (weights @ share + 1e-280) / (weights @ rows + 1e-280)
+        # The low degrees need the eigenvalues to be a row's number times a column's, so those are
+        # fitted where damping matters least. Rows with little in the low degrees keep their own.
+        low, shares = self._axes[:, 0, ...].mT @ low, squares * xp.exp(-logs)
+        columns = xp.mean(logs, axis=1, keepdims=True)
+        weights = xp.mean(shares, axis=1, keepdims=True) + 1e-100
+        rows = (logs - columns) @ (weights / xp.sum(weights, axis=-1, keepdims=True)).mT
+        strength = (backend.vecdot(low, low) * xp.mean(shares, axis=-1))[..., None]
+        logs += (rows + columns - logs) * strength / (1 + strength)
+        self._scale = xp.exp(-logs / 2)[:, None, ...]
+        self.logdet = xp.sum(logs, axis=(1, 2)) + squares.shape[0] * factor.logdet()
+        columns = squares * xp.exp(-columns) + 1e-280
         most = xp.max(columns, axis=-1, keepdims=True)
-        self.left = low * xp.sqrt(rows * most)
+        self.left = low * xp.exp(-rows / 2) * xp.sqrt(most)
         self.right = xp.sqrt(backend.at_least(columns / most, _LEAST_SHARE))
 
     def lower(self, forces: Array) -> Array:
