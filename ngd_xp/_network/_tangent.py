@@ -13,7 +13,7 @@ from ._layout import Layout, Parts
 
 _ENTRIES_AT_ONCE = 2**18  # of J, so that a slab is still in cache when it is multiplied
 _LEAST_SLAB = 256
-_MANY_OUTPUTS = 4  # from so many on, H is quicker without J
+_MANY_OUTPUTS, _MANY_UNITS = 4, 8  # from so many on, H is quicker without J
 
 
 class Tangent:
@@ -85,9 +85,10 @@ class Tangent:
     @functools.cached_property
     def dense(self) -> Array:
         """H in float64, (B, d, d), in O(Nd²)."""
-        if self.layout.p >= _MANY_OUTPUTS and "W" in self.layout.trained:
+        layout = self.layout
+        if layout.p >= _MANY_OUTPUTS and layout.m >= _MANY_UNITS and "W" in layout.trained:
             return self._by_layers()
-        total = self.backend.zeros((self.layout.count, self.layout.d, self.layout.d))
+        total = self.backend.zeros((layout.count, layout.d, layout.d))
         for rows in self.slabs():
             columns = self.columns(rows)
             total += self.backend.inner(columns, columns)
@@ -103,7 +104,7 @@ class Tangent:
         count, n, m, p, a = layout.count, layout.n, layout.m, layout.p, backend.cast(self._a)
         units, inputs = (m, p), (n + 1, m + 1)
         blocks: dict[tuple[int, int], Array] = {(0, 0): 0.0, (0, 1): 0.0, (1, 1): 0.0}
-        step = max(_LEAST_SLAB // count, 1, _ENTRIES_AT_ONCE // (count * max(*units, *inputs) ** 2))
+        step = max(_ENTRIES_AT_ONCE // count, layout.d**2) // max(*units, *inputs) ** 2 + 1
         for rows in slabs(self.rows, step):
             root = xp.permute_dims(self._root(rows), (0, 3, 1, 2))
             effects = (a[:, None, ...] @ root) * self._slope[..., rows].mT[..., None], root

@@ -21,7 +21,7 @@ _REPORTED = "loss_ loss_curve_ n_iter_ alpha_ validation_scores_ best_validation
 _PLAIN = (*_REPORTED.split(), "n_features_in_", "_seen")
 _LABELS = ("classes_", "feature_names_in_")
 _SCALING = ("mean", "spread", "unit", "variance")
-_BARS = ("noise", "_alpha", "_mass", "_covariance", "_kept", "_inputs")
+_BARS = ("noise", "_alpha", "_mass", "_covariance", "_kept", "_inputs", "_lag")
 
 
 def _write_parameters(writer: Writer, model: Any) -> Record:
@@ -86,7 +86,7 @@ def _write_bars(writer: Writer, deferred: Deferred[ErrorBars] | None) -> Record 
         return None
     if bars is None:
         return None
-    state = bars.__getstate__()
+    state = {"_lag": None} | bars.__getstate__()
     state |= {"noise": state["noise"].tolist(), "_mass": float(state["_mass"])}
     return {key.lstrip("_"): write_value(writer, f"bars.{key}", state[key]) for key in _BARS}
 

@@ -170,7 +170,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             outputs = Scaling.of(z, table.weights, earlier[1])
         return Scaling.of(table.x, table.weights, earlier[0]), outputs
 
-    def _defer_error_bars(self, table: Table) -> None:
+    def _defer_error_bars(self, table: Table, *, lags: bool) -> None:
         """Keep what they need of a raw table, which is not the caller's to change afterwards."""
         net, scaled, mass = self._net, self._scaled, table.mass()
         known = self.alpha_, check_loss(self._loss, net.layout.p)
@@ -178,7 +178,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
         at_once = squared and table.rows > most  # the noise needs every row
         table = (table if at_once else table.thinned(most)).counted(mass)
         self._error_bars = Deferred(
-            lambda: ErrorBars(net, *standardised(table, scaled, net), *known),
+            lambda: ErrorBars(net, standardised(table, scaled, net), *known, lags=lags),
             portable=squared or net.layout.d <= _MOST_PICKLED,
         )
         if at_once:
@@ -271,7 +271,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             self.validation_scores_ = descent.scores or None
             self.best_validation_score_ = max(descent.scores, default=None)
             self._recent = table.thinned(_window(table))
-            self._defer_error_bars(table)
+            self._defer_error_bars(table, lags=False)
         if not descent.settled:
             message = f"The fit has not settled after max_iter={self.max_iter}. Raise it, or tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
@@ -302,7 +302,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             self._adopt(result.net, scaled, net.backend.read(result.loss)[1:].tolist())
             self._state, self._online, self._settings = None, result.state, None
             self._recent = (self._recent or table.thinned(0)).then(table, _window(table))
-            self._defer_error_bars(self._recent)
+            self._defer_error_bars(self._recent, lags=True)
         if self.verbose:
             print(f"Iteration {len(self.loss_curve_)}, loss = {self.loss_:.8f}")
         return self

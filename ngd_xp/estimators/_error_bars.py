@@ -6,7 +6,7 @@ it is σ²P⁻¹. For classes, JᵀSJ replaces JᵀJ and Σ is I. All is in stan
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from .._fisher import fisher
 from .._linalg import ConjugateGradients
 from .._network import Data, Parts, Perceptron, Tangent
 from ..optim._evidence import noise_variance
+from ._table import Table
 
 _LARGEST = 2500  # order of a matrix that is formed
 _MOST_ENTRIES = 2**25  # of a Jacobian that is kept
@@ -44,31 +45,37 @@ def _gram(net: Perceptron, x: Array, loss: int, weights: Array) -> Array:
     return sum(piece.dense[0, ...] for piece in _pieces(net, x, loss, weights))
 
 
+def _solved(tangent: Tangent, alpha: float, V: Array) -> Array:
+    """P⁻¹ times rows, roughly, with no matrix formed."""
+    ones = tangent.backend.xp.ones_like(V[:, 0, :])
+    iteration = ConjugateGradients(
+        tangent.backend, lambda V: tangent.times(V) + alpha * V, lambda V: V, ones, ones[:, 0]
+    )
+    return iteration.solve(V, _TOL, _STEPS, strict=True).x
+
+
 def _probed(tangent: Tangent, alpha: float) -> float:
-    """γ by Hutchinson's estimator, which forms no matrix.
+    """γ by Hutchinson's estimator.
 
     Even one probe errs by less than the noise's own estimate does from chance.
     """
     backend, probes = tangent.backend, tangent.probes(_PROBES)
-    ones = backend.xp.ones_like(probes[:, 0, :])
-    iteration = ConjugateGradients(
-        backend, lambda V: tangent.times(V) + alpha * V, lambda V: V, ones, ones[:, 0]
-    )
-    solved = iteration.solve(probes, _TOL, _STEPS, strict=True).x
-    return float(backend.read(backend.xp.sum(probes * solved))) / _PROBES
+    return float(backend.read(backend.xp.sum(probes * _solved(tangent, alpha, probes)))) / _PROBES
 
 
 class ErrorBars:
     """`noise`, on the host, is each output's variance. Calling it gives that of the fit."""
 
     _loss = spec.SQUARED
+    _lag: Array = None  # δ, (d,): it adds δδᵀ to the covariance
 
     def __init__(
-        self, net: Perceptron, x: Array, z: Array, weights: Array, alpha: float, loss: int = _loss
+        self, net: Perceptron, table: Table, alpha: float, loss: int = _loss, *, lags: bool = False
     ) -> None:
-        """`weights` count rows."""
+        """The table's weights count rows. A network that `lags` is not the best fit to it."""
         backend, xp = net.backend, net.backend.xp
         self._net = net = net.with_parts(net.parts, xp.float64)
+        x, z, weights = table = Table(*map(backend.cast, table))
         d, p, (rows, n) = net.layout.d, net.layout.p, x.shape
         mass, self._loss = float(backend.read(xp.sum(weights))), loss
         self._alpha = alpha = max(alpha, _LEAST_RIDGE * mass)
@@ -82,7 +89,7 @@ class ErrorBars:
         elif loss == spec.SQUARED:  # the sample-free matrix, for Gaussian inputs like the table's
             determined, self._inputs = _probed(_tangent(net, x, loss, weights), alpha), 1.0
             if n <= _LARGEST:
-                u = backend.cast(x) - weights @ backend.cast(x) / mass
+                u = x - weights @ x / mass
                 self._inputs = u.mT * weights @ u / mass + 1e-6 * backend.eye(n)
         else:
             raise TooLargeError(
@@ -91,9 +98,11 @@ class ErrorBars:
                 "columns, or compare fits to resampled rows."
             )
         spare, self.noise = np.float64(mass - determined / p), np.ones(p)
+        self._lag = self._newton_step(table, inverse) if lags else None
         if loss == spec.SQUARED:
-            squares = backend.read(weights @ xp.reshape(net(x) - z, (rows, p)) ** 2)
-            self.noise = noise_variance(NUMPY, squares, spare)
+            misses = xp.reshape(net(x) - z, (rows, p))
+            misses = misses - self._each(x, lambda j: self._lag @ j) if lags else misses
+            self.noise = noise_variance(NUMPY, backend.read(weights @ misses**2), spare)
         self._mass = float(max(spare, 1))  # over random tables, P⁻¹ is about ((N − γ)G + αI)⁻¹
         if inverse is not None:
             self._covariance = float(self.noise.mean()) * inverse
@@ -108,6 +117,20 @@ class ErrorBars:
         values, axes = backend.at_least(values[0, :], 0.0), axes[0, ...]
         determined = backend.read(xp.sum(values / (values + self._alpha)))
         return axes / (values + self._alpha) @ axes.mT, float(determined)
+
+    def _newton_step(self, table: Table, inverse: Array) -> Array:
+        """From the network towards the best fit to the table, to be subtracted, (d,)."""
+        net, loss, (x, z, weights) = self._net, self._loss, table
+        z, shares = net.backend.xp.reshape(z, (1, table.rows, -1)), weights[None, :, None]
+        data = Data(net.backend, x[None, ...], z, loss, weights=table.rows * shares)
+        gradient = data.evaluate(net.parts, net.activation, net.layout).gradient[0, :]
+        if inverse is not None:
+            return inverse @ gradient
+        if self._kept is not None:
+            J, dual = self._kept
+            return (gradient - J @ (dual @ (gradient @ J))) / self._alpha
+        tangent = _tangent(net, x, loss, weights)
+        return _solved(tangent, self._alpha, gradient[None, None, :])[0, 0, :]
 
     def _noisy_gram(self, x: Array, weights: Array) -> Array:
         """JᵀΣJ, from the network whose outputs are multiplied by their noise."""
@@ -129,6 +152,8 @@ class ErrorBars:
     def consistent(self) -> bool:
         """Whether its arrays, which may come from a file, suit its network."""
         layout, shapes = self._net.layout, [self.noise.shape]
+        if self._lag is not None and self._lag.shape != (layout.d,):
+            return False
         if self._covariance is not None:
             return [*shapes, self._covariance.shape] == [(layout.p,), (layout.d,) * 2]
         if self._kept is None:
@@ -151,12 +176,20 @@ class ErrorBars:
         seen = backend.put(np.repeat(self.noise, J.shape[1] // p)) @ influence**2
         return seen + float(self.noise.mean()) / self._alpha * xp.sum(unseen * unseen, axis=0)
 
+    def _each(self, x: Array, function: Callable[[Array], Array]) -> Array:
+        """A function of the columns of J, for each row and output, (N, p)."""
+        xp, p = self._net.backend.xp, self._net.layout.p
+        return xp.concat(
+            [
+                xp.reshape(function(piece.columns(rows)[0, ...]), (p, -1)).mT
+                for piece in _pieces(self._net, x, self._loss)
+                for rows in piece.slabs()
+            ]
+        )
+
     def __call__(self, x: Array) -> Array:
         """The variance of each output at each row, (N, p). For classes, that of Rf: RᵀR = S."""
-        backend, xp, p = self._net.backend, self._net.backend.xp, len(self.noise)
-        variances = [
-            xp.reshape(self._variances(piece.columns(rows)[0, ...]), (p, -1)).mT
-            for piece in _pieces(self._net, x, self._loss)
-            for rows in piece.slabs()
-        ]
-        return backend.at_least(xp.concat(variances), 0.0)
+        variances = self._net.backend.at_least(self._each(x, self._variances), 0.0)
+        if self._lag is None:
+            return variances
+        return variances + self._each(x, lambda j: self._lag @ j) ** 2

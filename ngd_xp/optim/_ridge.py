@@ -6,6 +6,7 @@ from .._network import Tangent
 
 _LEAF = 64
 _MOST_GAIN = 1e7  # of H over D. The second form magnifies rounding by as much.
+_LARGEST = 1100  # parameters for which the first form then steps in. With more, D is raised.
 
 
 def _inverted(backend: Backend, L: Array) -> Array:
@@ -28,13 +29,16 @@ class Ridge:
 
     def __init__(self, tangent: Tangent, diagonal: Array) -> None:
         backend, xp, layout = tangent.backend, tangent.backend.xp, tangent.layout
-        self._backend, self._diagonal, self._columns = backend, diagonal, None
+        self._backend, self._columns = backend, None
         if tangent.rows * layout.p < layout.d:
             columns = tangent.columns()
             columns *= diagonal[..., None] ** -0.5
             A, added = backend.inner(columns.mT, columns.mT), xp.ones_like(columns[:, 0, :])
-            if backend.holds(xp.linalg.diagonal(A) < _MOST_GAIN):
-                self._columns = columns
+            excess = backend.at_least(xp.max(xp.linalg.diagonal(A), axis=-1) / _MOST_GAIN, 1.0)
+            if layout.d > _LARGEST or backend.holds(excess == 1):
+                columns *= excess[:, None, None] ** -0.5
+                A, diagonal = A / excess[:, None, None], diagonal * excess[:, None]
+                self._columns, self._diagonal = columns, diagonal
         if self._columns is None:
             A, added = tangent.dense, diagonal
         A, self._added = A + added[:, None, :] * backend.eye(A.shape[-1]), added

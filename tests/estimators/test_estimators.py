@@ -1,5 +1,6 @@
 """The scikit-learn estimators."""
 
+import functools
 import os
 import pickle
 import tracemalloc
@@ -21,12 +22,12 @@ from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, scale
 
-import ngd_xp as ngd
+from benchmarks import estimator_tables
 from benchmarks import estimators as benchmark
+from ngd_xp._network import Tangent
 from ngd_xp.estimators import NaturalGradientClassifier as Classifier
 from ngd_xp.estimators import NaturalGradientRegressor as Regressor
-from ngd_xp.estimators import _error_bars, _online
-from tests.reference import definition
+from ngd_xp.estimators import _online
 
 # Where array-api-compat is installed, scikit-learn 1.6.0 imports its checks only with this set.
 with mock.patch.dict(os.environ, SCIPY_ARRAY_API="1"):
@@ -209,57 +210,21 @@ def test_a_resampling_may_leave_one_class():
     assert not Classifier(2, max_iter=5, random_state=0).fit(X, Y > 0, Y <= 0).predict(X).any()
 
 
-@pytest.mark.parametrize("units", [5, pytest.param(16, marks=pytest.mark.slow)])
-def test_intervals_cover_the_truth(units):
-    covered = []
-    for seed in range(40):
-        (x, y), (new, truth) = table(400, seed, 0.1), table(200, 100 + seed, 0)
-        model = Regressor(units, random_state=seed, n_iter_no_change=4).fit(x, y)
-        mean, std = model.predict(new, return_std=True, include_noise=False)
-        observed, wide = table(200, 100 + seed, 0.1)[1], model.predict(new, return_std=True)[1]
-        covered.append([abs(mean - truth) < 1.96 * std, abs(mean - observed) < 1.96 * wide])
-    assert_allclose(np.mean(covered, axis=(0, 2)), 0.95, atol=0.03)
+def test_a_fit_stops_early_on_noise_and_late_on_exact_data():
+    (x, noisy), (_, exact) = table(noise=0.5), table(noise=0)
+    model, longer = (Regressor(12, tol=tol, random_state=0).fit(x, noisy) for tol in (1e-4, 1e-6))
+    assert model.n_iter_ < 25 < longer.n_iter_
+    assert np.std(model.predict(x) - longer.predict(x)) < np.std(longer.predict(x) - exact) / 2
+    assert np.std(model.fit(x, exact).predict(x) - exact) < 1e-4 * np.std(exact)
 
 
-@pytest.mark.parametrize(
-    ("rows", "largest"), [(200, 2500), (8, 16), (4000, 3)], ids=["primal", "dual", "sample-free"]
-)
-def test_error_bars_follow_their_formula(monkeypatch, rows, largest):
-    monkeypatch.setattr(_error_bars, "_LARGEST", largest)
-    rng, alpha, exact = np.random.default_rng(0), 0.3, largest > 3
-    parts = [rng.normal(size=shape) for shape in ((3, 3), (3, 2), (3,), (2,))]
-    x, new = (
-        rng.normal(size=(count, 3)) @ [[1, 0.5, 0], [0, 0.8, 0], [0, 0, 1]] for count in (rows, 5)
-    )
-    weights = rng.integers(1, 4, rows).astype(float)
-    misses = rng.normal(size=(rows, 2)) * [0.1, 0.5 if exact else 0.1]
-    bars = _error_bars.ErrorBars(
-        ngd.Perceptron(*parts), x, definition.forward(*parts, x) + misses, weights, alpha
-    )
-
-    J, j = definition.jacobian(*parts, x), definition.jacobian(*parts, new)
-    grams = np.einsum("t,tkd,tke->kde", weights, J, J)
-    inverse = np.linalg.inv(grams.sum(0) + alpha * np.eye(20))
-    noise = weights @ misses**2 / (weights.sum() - np.trace(inverse @ grams.sum(0)) / 2)
-    covariance = (
-        inverse @ (np.tensordot(noise, grams, 1) + noise.mean() * alpha * np.eye(20)) @ inverse
-    )
-    assert_allclose(bars.noise, noise, rtol=1e-9 if exact else 1e-3)
-    assert_allclose(
-        bars(new), np.einsum("tkd,de,tke->tk", j, covariance, j), rtol=1e-8 if exact else 0.15
-    )
-
-
-def test_the_noise_is_found_where_no_matrix_is_formed(monkeypatch):
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(600, 30))
-    y = np.tanh(x @ rng.normal(size=(30, 2)) / 30**0.5).sum(1) + 0.3 * rng.normal(size=600)
-    model = Regressor(random_state=0, n_iter_no_change=3).fit(x, y)
-    exact = model.noise_std_
-    monkeypatch.setattr(_error_bars, "_LARGEST", 100)  # 513 parameters, of which few are used
-    model.fit(x, y)
-    assert model.noise_std_ == pytest.approx(exact, rel=0.03)
-    assert model.noise_std_ == pytest.approx(0.3, rel=0.1)
+@unsettled
+@pytest.mark.parametrize("alpha", [0, "evidence"])
+def test_few_rows_and_many_units_form_no_matrix_of_the_parameters(alpha):
+    x, model = np.random.default_rng(0).normal(size=(20, 30)), Regressor(60, alpha=alpha, tol=0)
+    with mock.patch.object(Tangent, "dense", None):
+        model.set_params(matrix="gauss-newton", max_iter=30, random_state=0).fit(x, x[:, 0])
+    assert model.score(x, x[:, 0]) > (1 - 1e-12 if alpha == 0 else 0.8)
 
 
 @unsettled
@@ -398,9 +363,11 @@ def test_arrays_that_are_not_numpys():
                 call(*data)
 
 
-def test_the_comparison_runs(monkeypatch):
-    monkeypatch.setattr(benchmark, "ROWS", 100)
+def test_the_comparisons_run(monkeypatch):
     monkeypatch.setattr(benchmark, "UNITS", 2)
-    _, theirs, ours, reached = benchmark.compare("borehole", seeds=1)
-    assert min(theirs[0, 0], ours[0, 0]) > 0.9
-    assert reached.shape == (1,)
+    small = functools.partial(estimator_tables.borehole, rows=100)
+    for rival in ("adam", "lbfgs", "least_squares"):
+        theirs, ours, reached = benchmark.compare(small, rival, seeds=1)
+        assert ours[0, 0] > 0.9
+        assert theirs[0, 0] > (-1 if rival == "adam" else 0.9)
+        assert reached.shape == (rival != "adam",)

@@ -10,9 +10,9 @@ from scipy.optimize import minimize
 
 import ngd_xp as ngd
 from ngd_xp._backend import spec
-from ngd_xp._network import Data, Tangent, check_loss
+from ngd_xp._network import Data, Tangent, _tangent, check_loss
 from ngd_xp.optim import DampedNaturalGradient as Damped
-from ngd_xp.optim import _newton
+from ngd_xp.optim import _newton, _ridge
 from ngd_xp_kernels.cpu.sigmoids import sigmoid
 from tests.optim.test_online_rules import lesson
 from tests.problems import assert_close, build, draw, member
@@ -22,8 +22,11 @@ from tests.train.test_train import problem
 
 
 @pytest.mark.parametrize("loss", ["squared", "logistic", "softmax", "brier"])
-@pytest.mark.parametrize("frozen", [(), ("W", "c")])
-def test_the_datas_matrix(arrays, loss, frozen):
+@pytest.mark.parametrize("frozen", [(), ("W", "c"), ("a", "b")])
+@pytest.mark.parametrize("by_layers", [False, True])
+def test_the_datas_matrix(arrays, monkeypatch, loss, frozen, by_layers):
+    for name in ("_MANY_OUTPUTS", "_MANY_UNITS") * by_layers:
+        monkeypatch.setattr(_tangent, name, 1)
     parts = draw(3, 2, "Wabc", p=3)
     (x, z), weights = lesson(parts, 7, loss), np.arange(7.0)
     J = definition.jacobian(*parts.values(), x, frozen=frozen)
@@ -39,6 +42,21 @@ def test_the_datas_matrix(arrays, loss, frozen):
         assert_close(arrays.get(tangent.times(arrays.put(np.eye(len(H))[None])))[0], H, 1e-14)
         probes = arrays.get(tangent.probes(4000))[0]
     assert_close(probes.T @ probes / 4000, H, 4 * (2 / 4000) ** 0.5)
+
+
+@pytest.mark.parametrize(("rows", "least"), [(40, 0.1), (5, 0.1), (5, 1e-9)])
+def test_both_forms_solve_and_count(arrays, monkeypatch, rows, least):
+    monkeypatch.setattr(_ridge, "_LEAF", 3)
+    parts = draw(3, 2, "Wabc", p=2)
+    (x, z), net = lesson(parts, rows), build(arrays, parts)
+    J = definition.jacobian(*parts.values(), x).reshape(2 * rows, -1)
+    H, D, v = J.T @ J / rows, np.r_[np.linspace(0.1, 1, 12), least, least], np.arange(14.0)
+    with net.backend.scope():
+        data = Data.checked(*map(arrays.put, (x, z)), net.layout, net.backend, net.dtype)
+        matrix = _ridge.Ridge(Tangent(data, net.parts, "tanh", net.layout), arrays.put(D[None]))
+        solved, count = matrix.solve(arrays.put(v[None, None])), matrix.determined()
+    assert_close(arrays.get(solved)[0, 0], np.linalg.solve(H + np.diag(D), v), 1e-12)
+    assert_allclose(arrays.get(count), np.trace(np.linalg.solve(H + np.diag(D), H)), rtol=1e-12)
 
 
 @pytest.mark.parametrize(

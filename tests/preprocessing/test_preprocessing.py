@@ -3,6 +3,7 @@
 import pickle
 import signal
 import tracemalloc
+from unittest import mock
 
 import array_api_strict as strict
 import dask.array as da
@@ -13,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import ngd_xp as ngd
+from ngd_xp._backend import Backend
 from ngd_xp.preprocessing import Gaussianizer, OnlineGaussianizer, OnlineWhitener, Whitener
 from ngd_xp_kernels.cpu import whitening
 from tests.problems import assert_close, build, draw
@@ -378,3 +380,17 @@ def test_dask_tables_map_lazily_and_fit_or_are_refused(name):
     else:
         with pytest.raises(TypeError, match="x is a Dask array"):
             make(lazy)
+
+
+def test_nothing_the_size_of_a_row_leaves_the_device(arrays):
+    x = arrays.put(np.random.default_rng(0).normal(size=(3, 40)) * (np.arange(40) > 1))
+    with mock.patch.object(Backend, "read", autospec=True, side_effect=Backend.read) as read:
+        white = Whitener(x)
+        for f in (
+            white,
+            OnlineWhitener(x, 0.01, start=white),
+            Gaussianizer(x),
+            OnlineGaussianizer(x),
+        ):
+            (f.update(x) if hasattr(f, "update") else f)(x)
+    assert all(np.prod(call.args[1].shape) <= 2 * 3 for call in read.call_args_list)
