@@ -39,8 +39,8 @@ class NumpyBackend(Compiled):
         kernels().each(task, count, flops, *arguments)
 
     def contiguous(self, x: Array) -> Array:
-        flags = x.flags  # a read-only array would be another type to compile for
-        return x if flags.c_contiguous and flags.writeable else np.array(x, order="C")
+        # A read-only or unaligned array would be another type to compile for.
+        return x if x.flags.carray else np.array(x, order="C")
 
     def empty(self, shape: tuple[int, ...], dtype: Any = None) -> Array:
         return np.empty(shape, dtype)

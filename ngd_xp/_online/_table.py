@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import NUMPY, Array, Backend, jobs, sharded, spec
+from .._backend import NUMPY, Array, Backend, Compiled, jobs, sharded, spec
 from .._network import Data, Layout, Parts, Perceptron
 from ._rule import Rule, Runs, kind_of, lesson_of, seconds_of, slice_of
 
@@ -16,13 +16,16 @@ _COPIED_ENTRIES = 2**24
 _CHUNK_ROWS = 32
 _CHUNK_SECONDS = 2.0  # in one call, which ends with several copies of the weights
 _LEAST_WIDTH = 256  # of a table on which chunks beat array code
+# On a device, a run has one slow thread. That beats the launches of array code for an update of up
+# to so many of a CPU's seconds, if one call makes several. All three are estimates.
+_THREAD_SECONDS, _LEAST_UPDATES, _RUNS_AT_ONCE = 5e-5, 8, 10_000
 
 
 class Reached(NamedTuple):
     net: Perceptron
     before: Array  # θ ahead of the last update, (B, d)
     memory: Array
-    losses: jobs.Floats  # (B,)
+    losses: Array  # (B,)
     made: int  # in this call
     declined: bool  # the next update needs a verdict, so it is left to the optimizer's own code
 
@@ -39,28 +42,34 @@ class _Table:
     limit: float
 
     def rows(self, rule: Rule, net: Perceptron, order: jobs.Integers, stopped: Any) -> Reached:
-        data, layout, size = self.data, net.layout, self.size
+        data, layout, size, backend = self.data, net.layout, self.size, net.backend
         most = _COPIED_ENTRIES / (size * layout.n * layout.count)
-        count = slice_of(rule, seconds_of(rule, layout, size), layout.count, rule.made, most)
+        turns = layout.count if backend is NUMPY else layout.count // _RUNS_AT_ONCE
+        count = slice_of(rule, seconds_of(rule, layout, size), turns, rule.made, most)
         order = order[:, : count * size]
-        if not all(part.dtype == np.float64 and part.flags.carray for part in (data.x, data.z)):
+        if not all(
+            part.dtype == backend.xp.float64 and (backend is not NUMPY or part.flags.carray)
+            for part in (data.x, data.z)
+        ):
             data, order = data.take(order), np.arange(order.shape[1])[None, :]  # copy only these
         return self._run(rule, net, (data.x, data.z, data.weights), order, stopped)
 
     def _run(self, rule: Rule, net: Perceptron, table: Any, order: Any, stopped: Any) -> Reached:
-        x, z, weights = table
+        backend, xp, (x, z, weights) = net.backend, net.backend.xp, table
+        assert isinstance(backend, Compiled)
         weights = x[:, :0, 0] if weights is None else weights[..., 0]
-        x, z, weights = (np.require(each, np.float64, ("C", "A", "W")) for each in (x, z, weights))
-        source = jobs.Rows(x, z, weights, np.array(order, np.int64, order="C"), rule.made)
+        arrays = (*map(backend.cast, (x, z, weights)), backend.put(order, xp.int64))
+        x, z, weights, orders = map(backend.contiguous, arrays)
+        source, idle = jobs.Rows(x, z, weights, orders, rule.made), backend.put(stopped, xp.int64)
         lesson = lesson_of(net.layout, self.kind, self.data.loss, self.size, self.limit)
         wanted = count = math.ceil(order.shape[1] / self.size)
         while True:  # the batch shares its state, so all go back to where the first has declined
             runs = Runs(net, rule, lesson)
             job = runs.job
-            job.codes[stopped] = spec.Code.UNFINISHED
+            job.codes[...] = idle * spec.Code.UNFINISHED.value
             if count:
                 runs.advance("rows", None, source, rule.made, rule.made + count)
-            made = int(job.made[~stopped].min(initial=rule.made + count)) - rule.made
+            made = int(backend.read(xp.min(job.made + idle * count))) - rule.made
             if made == count:
                 net = runs.network(job.theta)
                 return Reached(net, job.before, job.memory, job.losses, made, made < wanted)
@@ -102,7 +111,7 @@ class _Table:
             if reached.declined:
                 break
         if not made:
-            return reached
+            return reached._replace(losses=backend.put(losses))
 
         def wide(small: Perceptron, W: Array) -> Perceptron:
             return net.with_parts(Parts(W, *map(backend.put, small.parts[1:])), net.dtype)
@@ -110,7 +119,8 @@ class _Table:
         before = wide(last[1], last[0].widened(last[1].parts.W)).flat
         if memory is not None:
             memory = xp.concat([backend.ravel(V[:, m:, :]), backend.put(memory)], axis=1)
-        return Reached(wide(small, V[:, :m, :]), before, memory, losses, made, reached.declined)
+        net = wide(small, V[:, :m, :])
+        return Reached(net, before, memory, backend.put(losses), made, reached.declined)
 
 
 class _Chunk:
@@ -150,6 +160,14 @@ def _chunked_seconds(rule: Rule, m: int) -> float:
     return 2e-9 + 6e-11 * (_CHUNK_ROWS + 4 * vectors + 3 * vectors**2 / _CHUNK_ROWS)
 
 
+def _rows_pay(rule: Rule, net: Perceptron, rows: int, size: int) -> bool:
+    """Whether the loop on the rows themselves beats array code."""
+    if net.backend is NUMPY:
+        return size == 1 or size * net.layout.n * net.layout.m <= _BLAS_WORK
+    quick = seconds_of(rule, net.layout, size) <= _THREAD_SECONDS
+    return isinstance(net.backend, Compiled) and quick and rows >= _LEAST_UPDATES * size
+
+
 def _chunks_pay(rule: Rule, layout: Layout, size: int, direct: bool) -> bool:
     """Whether they beat the loop on the rows themselves if that is `direct`, or else array code."""
     saved = 7e-10 * layout.m + rule.seconds_an_input / size - _chunked_seconds(rule, layout.m)
@@ -161,7 +179,7 @@ def engine_for(rule: Rule, net: Perceptron, data: Data, size: int) -> Engine | N
     layout = net.layout
     if sharded(data.x, data.z) or data.fixed is not None or not (rule.quick and layout.count):
         return None
-    direct = net.backend is NUMPY and (size == 1 or size * layout.n * layout.m <= _BLAS_WORK)
+    direct = _rows_pay(rule, net, data.rows, size)
     chunked = rule.isotropic and "W" in layout.trained and 2 * size <= _CHUNK_ROWS
     chunked = chunked and _chunks_pay(rule, layout, size, direct)
     hosted = net.backend is NUMPY or isinstance(net.activation, str)

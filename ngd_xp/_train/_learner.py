@@ -1,12 +1,12 @@
 """Make updates, cut examples into minibatches, and notice divergence."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._backend import Array, sharded, slabs
+from .._backend import NUMPY, Array, sharded, slabs
 from .._errors import has_warned
 from .._models import Point
 from .._network import Perceptron
@@ -17,6 +17,16 @@ from ..optim._online import Setting, rule_of
 _BY_HAND = 16  # updates that the optimizer makes itself, once a compiled loop has declined one
 # A compiled loop leaves it to the optimizer to warn of a matrix, and after that only to refuse one.
 _DOUBTFUL, _SINGULAR = 1e-9, 1e-12
+# On a device, minibatches' checks wait to share a read, and each keeps its network until then.
+_WAITING_CHECKS, _WAITING_ENTRIES = 128, 2**25
+
+
+class _Check(NamedTuple):
+    sound: Array  # (B,)
+    what: str
+    objective: Objective
+    made: int
+    before: Callable[[], Point] | None
 
 
 def _shuffled(count: int, rows: int, rng: np.random.Generator) -> NDArray[np.intp]:
@@ -35,47 +45,78 @@ class Learner:
         self.point, self.optimizer, self.state, self.made = point, optimizer, state, made
         self.done: NDArray[np.bool_] = np.zeros(point.layout.count, bool)
         self._before: Callable[[], Point] | None = None
+        self._checks: list[_Check] = []
 
     def stopped(self) -> Array:
         """`done` on the device, or None if no run is."""
         backend = self.point.backend
         return backend.put(self.done, backend.xp.bool) if self.done.any() else None
 
-    def hold(self, old: Point) -> None:
-        """Take the runs that are done back to `old`, unless they are there."""
+    def hold(self, old: Point, *, look: bool = True) -> None:
+        """Take the runs that are done back to `old`, unless a `look` finds them there."""
         backend, new, stopped = self.point.backend, self.point, self.stopped()
         if stopped is not None:
             theta = backend.xp.where(stopped[:, None], backend.cast(old.flat, new.dtype), new.flat)
-            self.point = new if backend.holds(theta == new.flat) else new.with_flat(theta)
+            self.point = new if look and backend.holds(theta == new.flat) else new.with_flat(theta)
 
-    def _require(self, sound: Array, what: str, objective: Objective) -> None:
-        backend = self.point.backend
-        if backend.holds(sound) or (sound := backend.read(sound) | self.done).all():
+    def _require(self, sound: Array, what: str, objective: Objective, patience: int) -> None:
+        self._checks.append(_Check(sound, what, objective, self.made, self._before))
+        if len(self._checks) > patience:
+            self._settle()
+
+    def _settle(self) -> None:
+        """Raise for the first check that has failed, as if it had been made at once."""
+        backend, checks, self._checks = self.point.backend, self._checks, []
+        flags = [check.sound for check in checks]
+        if not flags or backend.holds(backend.xp.stack(flags) if flags[1:] else flags[0]):
             return
-        if self._before is None:
-            raise ValueError(
-                f"The loss of the starting network is not finite in {self.point.dtype}. Rescale x, "
-                "z or the network's parameters."
-            )
-        where = self.point.layout.locate(int(sound.argmin()))
-        finding = f"{what} is no longer finite. Lower the rate, or use the default optimizer."
-        raise objective.diverged(self.made, where, finding, self._before())
+        for sound, what, objective, made, before in checks:
+            if (sound := backend.read(sound) | self.done).all():
+                continue
+            if before is None:
+                raise ValueError(
+                    f"The loss of the starting network is not finite in {self.point.dtype}. "
+                    "Rescale x, z or the network's parameters."
+                )
+            where = self.point.layout.locate(int(sound.argmin()))
+            finding = f"{what} is no longer finite. Lower the rate, or use the default optimizer."
+            raise objective.diverged(made, where, finding, before()) from None
 
-    def _adopt(self, before: Callable[[], Point], count: int, objective: Objective) -> None:
+    def _adopt(
+        self, before: Callable[[], Point], count: int, objective: Objective, patience: int = 0
+    ) -> None:
         self._before, self.made, xp = before, self.made + count, self.point.backend.xp
-        self._require(xp.all(xp.isfinite(self.point.flat), axis=-1), "a parameter", objective)
+        finite = xp.all(xp.isfinite(self.point.flat), axis=-1)
+        self._require(finite, "a parameter", objective, patience)
 
-    def measure(self, objective: Objective, *, slopes: bool) -> Array:
-        """The mean loss, (B,). With `slopes`, the same pass leaves the gradient for an update."""
+    def measure(self, objective: Objective, *, slopes: bool, patience: int = 0) -> Array:
+        """The mean loss, (B,). With `slopes`, the same pass leaves the gradient for an update.
+
+        Up to `patience` checks for divergence may be left waiting.
+        """
         loss = objective.evaluate(self.point, slopes=slopes).loss
-        self._require(self.point.backend.xp.isfinite(loss), "the loss", objective)
+        self._require(self.point.backend.xp.isfinite(loss), "the loss", objective, patience)
         return loss
 
-    def update(self, objective: Objective) -> None:
+    def update(self, objective: Objective, patience: int = 0) -> None:
         old, objective.stopped = self.point, self.stopped()
         self.point, self.state = self.optimizer.update(old, self.state, objective)
-        self.hold(old)
-        self._adopt(lambda: old, 1, objective)
+        self.hold(old, look=not patience)
+        self._adopt(lambda: old, 1, objective, patience)
+
+    def _by_hand(self, objective: Objective) -> Array:
+        """One update in array code. Return the sum of the losses ahead of it."""
+        backend, layout, patience = self.point.backend, self.point.layout, 0
+        if backend is not NUMPY and isinstance(self.point, Perceptron):
+            kept = layout.count * (layout.d + objective.rows * (layout.n + layout.m))
+            patience = min(_WAITING_CHECKS, _WAITING_ENTRIES // max(kept, 1))
+        try:
+            loss = self.measure(objective, slopes=True, patience=patience)
+            self.update(objective, patience)
+        except Exception:
+            self._settle()  # an earlier divergence would be the cause
+            raise
+        return backend.cast(loss) * objective.rows
 
     def _compiled(self, objective: Objective, order: NDArray[np.intp], size: int) -> Reached | None:
         """Go on in a compiled loop, if one serves."""
@@ -104,7 +145,7 @@ class Learner:
 
         Each pause gives the sum of the losses on the way, ahead of their updates, and their number.
         """
-        backend, rows, data = self.point.backend, objective.rows, objective.data
+        rows, data = objective.rows, objective.data
         size = min(size or rows, rows)
         if size < rows and data is not None and sharded(data.x, data.z):
             raise TypeError(
@@ -119,17 +160,13 @@ class Learner:
             ahead = order[:, : (every - self.made % every) * size] if every else order
             if by_hand:
                 some = objective if size == rows else objective.take(order[:, :size])
-                losses = backend.cast(self.measure(some, slopes=True)) * some.rows
-                self.update(some)
-                made, by_hand = 1, by_hand - 1
+                losses, made, by_hand = self._by_hand(some), 1, by_hand - 1
             elif reached := self._compiled(objective, ahead, size):
-                losses, made, by_hand = (
-                    backend.put(reached.losses),
-                    reached.made,
-                    _BY_HAND * reached.declined,
-                )
+                losses, made, by_hand = reached.losses, reached.made, _BY_HAND * reached.declined
             else:
                 made, by_hand = 0, rows
+            if made * size >= ahead.shape[1]:  # the caller may look
+                self._settle()
             if made:
                 yield losses, min(made * size, order.shape[1])
             order = order[:, made * size :]

@@ -95,20 +95,6 @@ def test_on_the_callers_stream_and_device(arrays):
         assert_close(arrays.get(step), np.linalg.solve(definition.fisher(**parts), np.ones(21)))
 
 
-@pytest.fixture
-def reads(arrays, monkeypatch):
-    """The size of each array that is read from the device."""
-    sizes, kind = [], type(backend_of(arrays.put(0.0)))
-    read = kind.read
-
-    def counted(self, x):
-        sizes.append(int(np.prod(x.shape)))
-        return read(self, x)
-
-    monkeypatch.setattr(kind, "read", counted)
-    return sizes
-
-
 @pytest.mark.parametrize("weights", ["free", "dependent", "square"])
 def test_a_direct_solve_reads_three_times_at_most(arrays, reads, weights):
     W = np.eye(2 if weights == "square" else 9, 2) + np.zeros((9, 1, 1))

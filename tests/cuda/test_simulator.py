@@ -9,6 +9,7 @@ from pathlib import Path
 # `make test-simulator` runs them all, which takes too long for every commit.
 CHOSEN = [
     "tests/cuda/test_kernels.py",
+    "tests/cuda/test_online.py",
     "tests/dynamics/test_runs.py::test_any_array_library_gives_the_same_runs",
     "tests/fisher/test_cg.py::test_against_the_definition[simulated-outputs]",
     "tests/network/test_network.py::test_a_network_cannot_change",

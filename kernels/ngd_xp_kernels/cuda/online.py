@@ -19,16 +19,26 @@ _LOCAL_POOL = 192  # a larger one would spill from the registers, so it lies in 
 _GLOBAL_POOLS = 2**27  # entries, over all threads
 
 
+@functools.cache
+def _bound(feed: str, rule: str) -> Any:
+    """The loop, under a name. A cache's key holds its pickle, which by value would not repeat."""
+    learn = loop.bind(feed, rule, "")
+    learn.__module__, globals()[learn.__qualname__] = __name__, learn
+    return inlined(learn)
+
+
 @functools.lru_cache(maxsize=32)
 def compiled(feed: str, rule: str, lesson: Lesson, form: Any) -> Any:
-    learn = inlined(loop.bind(feed, rule, launch.STAMP))
+    learn, stamp = _bound(feed, rule), launch.STAMP
     size = min(loop.pool_size(feed, rule, lesson, form), _LOCAL_POOL)
 
     def on_local_pools(source: Any, job: Job, pools: Array) -> None:
+        _ = stamp
         pool = cuda.local.array(size, float64)
         learn(cuda.grid(1), len(job.theta), cuda.gridsize(1), lesson, form, source, job, pool)
 
     def on_global_pools(source: Any, job: Job, pools: Array) -> None:
+        _ = stamp
         lane = cuda.grid(1)
         if lane < len(pools):
             learn(lane, len(job.theta), len(pools), lesson, form, source, job, pools[lane])

@@ -1,0 +1,84 @@
+"""Compile CUDA kernels as a launch would, disk cache included, for a device that is not there."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+from numba import typeof
+
+import ngd_xp as ngd
+from ngd_xp import dynamics, optim
+from ngd_xp._backend import backend_of
+from ngd_xp_kernels.cuda import launch
+from tests.arrays import Arrays
+from tests.cuda.simulated import StandIn, installed
+
+
+class _Launched(Exception):
+    """The step loop has been launched, and what follows would need its results."""
+
+
+def _solve(put):
+    for m, dtype in ((3, np.float64), (3, np.float32), (1, np.float64)):
+        for n in (1, 5):
+            net = ngd.Perceptron(put(np.ones((2, n, m), dtype)))
+            ngd.fisher(net).solve(net.parameters, 0.1)
+            ngd.fisher(net).inverse(0.1).sample(4)
+            ngd.fisher(net).sample(1)
+        backend, A = backend_of(net.W), put(np.ones((2, m, m)))
+        with backend.scope():
+            backend.factor(A, A[:, 0, :], A[:, 0, 0], 0.0)
+            backend.qr(A)
+
+
+def _learn(put):
+    pair = dynamics.random_pair(20, 4, rng=0, activation="erf")
+    student, teacher = (ngd.Perceptron(put(net.W), activation="erf") for net in pair)
+    small, x = ngd.Perceptron(put(np.eye(3, 2)), activation="erf"), put(np.ones((8, 3)))
+    rules = optim.GradientDescent(0.1), optim.NaturalGradient(0.1)
+    for rule in (*rules, optim.Adam(), optim.AdaptiveNaturalGradient(0.1)):
+        with contextlib.suppress(_Launched):
+            dynamics.simulate(student, teacher, rule, [1], n_inputs=10**6 if rule in rules else 20)
+        with contextlib.suppress(_Launched):
+            ngd.train(small, x, x[:, 0], optimizer=rule, batch_size=1, progress=False)
+
+
+def launches(learning=True):
+    """Each kernel by name, with the types that the library launches it with. None of them runs."""
+    found = {}
+
+    def record(on, kernel, blocks, threads, *arguments, board=0):
+        name, signature = kernel.py_func.__qualname__, tuple(map(typeof, on._viewed(arguments)))
+        assert found.setdefault(name, (kernel, signature))[1] == signature
+        assert 8 * board <= 48 * 1024
+        if name.startswith(("rows", "drawn")):
+            raise _Launched
+
+    put = Arrays("simulated").put
+    with (
+        installed(real_blocks=True),
+        mock.patch.object(launch.Launcher, "run", record),
+        mock.patch.multiple(StandIn, all_true=lambda self, flags: [True] * len(flags), empty=_ones),
+    ):
+        _solve(put)
+        if learning:
+            _learn(put)
+    return found
+
+
+def _ones(backend, shape, dtype=None):
+    return backend.xp.ones(shape, dtype=dtype or backend.xp.float64, device=backend.device)
+
+
+def ptx_of(kernel, signature):
+    """For the older architecture. The newer one assembles the same PTX."""
+    device = SimpleNamespace(compute_capability=(8, 0))
+    with (
+        mock.patch("numba.cuda.dispatcher.get_current_device", return_value=device),
+        mock.patch(
+            "numba.cuda.cudadrv.devices.get_context", return_value=SimpleNamespace(device=device)
+        ),
+        mock.patch("numba.cuda.dispatcher._Kernel.bind", lambda self: self.inspect_asm((8, 0))),
+    ):
+        return kernel.compile(signature).inspect_asm((8, 0))
