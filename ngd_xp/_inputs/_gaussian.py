@@ -12,6 +12,7 @@ from .._network import Parts, Perceptron
 from ._affine import Affine, Change
 from ._semidefinite import rounding, semidefinite_root, symmetric
 
+_MILD = 1e-4  # from this reciprocal condition on, a plain eigendecomposition is accurate enough
 _RANGE_FLOAT64, _RANGE_FLOAT32 = 1e60, 1e24  # of a variance or a squared mean
 
 
@@ -73,13 +74,19 @@ class Gaussian:
         with np.errstate(all="ignore"):
             factor = Factor.of(backend, cov[None, ...], variances[None, :], backend.zeros((1,)), 1)
             low, high = factor.extremes()
-        regular, sound = pending.settle(
-            factor.positive & (low >= SINGULAR * high), low >= DOUBTFUL * high
+        regular, sound, mild = pending.settle(
+            factor.positive & (low >= SINGULAR * high),
+            low >= DOUBTFUL * high,
+            low * xp.min(variances) >= _MILD * high * xp.max(variances),
         )
         if not (regular and all_vary):
             L = kept[:, None] * semidefinite_root(name, cov, allowed, pending)
             return cls(mean, backend.vecdot(L, L), L)
-        P, inverse, metric = (x[0, ...] for x in Axes.of(factor))
+        if mild:
+            values, vectors = xp.linalg.eigh(cov)
+            P, inverse, metric = vectors * values**-0.5, (vectors * values**0.5).mT, 1 / values
+        else:
+            P, inverse, metric = (x[0, ...] for x in Axes.of(factor))
         losses = (high / low)[0], xp.sqrt(xp.max(metric) / xp.min(metric))
         return cls(mean, variances, inverse.mT, P.mT, metric, factor.logdet(), *losses, not sound)
 

@@ -5,12 +5,28 @@ inverse is the diagonal hₖ = 1/(1 + γₖε). Minimising over all that is outs
 Hₖ⁻¹ on the span, where Hₖ = Bᵀ diag(hₖ) B. docs/explanation/inputs.md has the rest.
 """
 
-from ..._backend import Array, Backend, slabs
+import numpy as np
+
+from ..._backend import NUMPY, Array, Backend, slabs
 from ..._checks import check_size
 from ..._inputs import Affine
 from ..._linalg import Axes, Factor
 
-_ENTRIES_AT_ONCE = 2**20
+_ENTRIES_AT_ONCE = 2**16  # so that a temporary stays in cache
+_GRAM_LOSS = 100.0  # the most that a factor taken from AAᵀ may magnify rounding by
+
+
+def _gram_factor(backend: Backend, rows: Array) -> Factor | None:
+    """That of rows·rowsᵀ, if it is about as accurate as their QR factors, which are far dearer."""
+    if rows.shape[1] >= rows.shape[2]:
+        return None
+    with np.errstate(all="ignore"):
+        gram = backend.inner(rows, rows)
+        squares = backend.diagonal(gram)
+        factor = Factor.of(backend, gram, squares, backend.zeros(rows.shape[:1]), 1)
+        loss = backend.vecdot(factor.root, factor.root) * squares
+    usable = factor.positive[:, None] & (squares > 1e-200) & (loss < _GRAM_LOSS)
+    return factor if backend.holds(usable) else None
 
 
 def graded_basis(backend: Backend, rows: Array, h: Array, pull: Array) -> tuple[Array, Array]:
@@ -22,19 +38,36 @@ def graded_basis(backend: Backend, rows: Array, h: Array, pull: Array) -> tuple[
     """
     xp = backend.xp
 
-    def rotation(A: Array) -> tuple[Array, Array]:
-        _, values, vectors = backend.decompose(xp.linalg.svd, backend.qr(A)[1])
-        return values, vectors.mT
+    def rotation(A: Array) -> tuple[Array, ...]:
+        return tuple(backend.decompose(xp.linalg.svd, A))[1:]
 
-    B = backend.qr(rows.mT)[0]
-    values = xp.ones_like(B[:, 0, :])
+    factor = _gram_factor(backend, rows)
+    basis = factor.root.mT @ rows if factor else backend.qr(rows.mT)[0].mT
+    values = xp.ones_like(basis[..., 0])
     if h is not None:
-        values, vectors = rotation(xp.sqrt(h)[..., None] * B)
-        values, B = xp.maximum(values, xp.sqrt(xp.min(h, axis=-1, keepdims=True))), B @ vectors
+        factor = _gram_factor(backend, weighted := xp.sqrt(h)[:, None, :] * basis)
+        R = (factor.L / factor.scale[..., None]).mT if factor else backend.qr(weighted.mT)[1]
+        values, vectors = rotation(R)
+        values = xp.maximum(values, xp.sqrt(xp.min(h, axis=-1, keepdims=True)))
+        basis = vectors @ basis
     if pull is None:
-        return B, backend.eye(B.shape[-1])[None, ...]
-    stiffness = backend.eye(B.shape[-1]) / values[..., None]
-    return B, rotation(xp.concat([pull[:, None, :] @ B, stiffness], axis=1))[1]
+        return basis.mT, backend.eye(basis.shape[1])[None, ...]
+    stiffness = backend.eye(basis.shape[1]) / values[..., None]
+    stacked = xp.concat([pull[:, None, :] @ basis.mT, stiffness], axis=1)
+    return basis.mT, rotation(backend.qr(stacked)[1])[1].mT
+
+
+def _weighted_grams(backend: Backend, basis: Array, h: Array) -> Array:
+    """basis·diag(hₖ)·basisᵀ for each row of h. A row of the results' triangles is one product."""
+    (count, r, n), xp = basis.shape, backend.xp
+    if h.shape[1] == 1:
+        return ((basis * h) @ basis.mT)[:, None, ...]
+    H = backend.zeros((count, h.shape[1], r, r))
+    for some in slabs(n, max(1024, _ENTRIES_AT_ONCE // r) if backend is NUMPY else n):
+        part, weights = basis[..., some], h[..., some]
+        for i in range(r):
+            H[:, :, i, i:] += weights @ (part[:, i:, :] * part[:, i : i + 1, :]).mT
+    return H + xp.triu(H, k=1).mT
 
 
 class Complement:
@@ -47,15 +80,10 @@ class Complement:
     def __init__(self, backend: Backend, axes: Axes, B: Array, R: Array, h: Array) -> None:
         self._R = R[:, None, ...]
         self.backend, self.axes, self.B, self.h = backend, axes, B, h
-        xp, (count, rows, n), r = backend.xp, h.shape, B.shape[-1]
+        xp, (count, rows), r = backend.xp, h.shape[:2], B.shape[-1]
         shape = (count, rows, r, r)
         check_size("The damping for these inputs", shape, "Use fewer units or a smaller batch.")
-        H = backend.zeros(shape)
-        width = min(n, max(r, _ENTRIES_AT_ONCE // r))
-        for some in slabs(n, width):
-            part = B[:, None, some, :]
-            for ks in slabs(rows, max(1, _ENTRIES_AT_ONCE // max(1, count * width * r))):
-                H[:, ks, ...] += (part.mT * h[:, ks, None, some]) @ part
+        H = _weighted_grams(backend, B.mT, h)
         sizes = xp.reshape(xp.linalg.diagonal(H), (count * rows, r))
         H = xp.reshape(H, (count * rows, r, r))
         factor = Factor.of(backend, H, sizes, backend.zeros((count * rows,)), 1)

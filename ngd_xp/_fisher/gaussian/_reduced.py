@@ -58,13 +58,14 @@ class Reduced(Core):
             rows = xp.concat([centre[:, None, :], rows], axis=1)
             pull = xp.sqrt(xp.max(gain, axis=-1, keepdims=True)) * centre
         B, R = graded_basis(backend, rows, None if even else 1 / (1 + typical * excess), pull)
-        h = 1 / (1 + (typical if even else gamma)[..., None] * excess[:, None, :])
+        h = (typical if even else gamma)[..., None] * excess[:, None, :]
+        h += 1
+        h **= -1
         self.complement = Complement(backend, axes, B, R, h)
-        B = B @ R
 
-        self.entries = core.along(core.U @ B)
+        self.entries = core.along(core.U @ B @ R)
         self.layout = layout = layout.with_inputs(B.shape[-1])
-        centre, target = centre[:, None, :] @ B, self.entries.layout
+        centre, target = centre[:, None, :] @ B @ R, self.entries.layout
         shift = None if inputs.mean is None else centre[:, None, ...]
         self._embed = Change(Affine(backend, None if centred else shift), layout, target)
         undo = -shift if centred and shift is not None else None
