@@ -83,7 +83,7 @@ class Gaussian:
             L = kept[:, None] * semidefinite_root(name, cov, allowed, pending)
             return cls(mean, backend.vecdot(L, L), L)
         if mild:
-            values, vectors = xp.linalg.eigh(cov)
+            values, vectors = (x[0, ...] for x in backend.decompose(xp.linalg.eigh, cov[None, ...]))
             P, inverse, metric = vectors * values**-0.5, (vectors * values**0.5).mT, 1 / values
         else:
             P, inverse, metric = (x[0, ...] for x in Axes.of(factor))

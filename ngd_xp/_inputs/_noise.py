@@ -20,6 +20,6 @@ def noise_axes(precision: Any, p: int, pending: Pending) -> tuple[Array, Array]:
         )
     allowed = rounding(pending, precision.dtype)
     root = semidefinite_root(name, symmetric(name, precision, pending), allowed, pending)
-    Q, roots, _ = xp.linalg.svd(root)
+    Q, roots, _ = (x[0, ...] for x in backend.decompose(xp.linalg.svd, root[None, ...]))
     with np.errstate(all="ignore"):
         return Q, 1 / (roots * backend.cast(xp.flip(xp.any(root != 0, axis=0))))

@@ -43,7 +43,7 @@ def semidefinite_root(name: str, A: Array, allowed: float, pending: Pending) -> 
     sizes = xp.abs(backend.diagonal(A))
     scale = backend.unit_scale(sizes)
     scaled = backend.at_most(backend.at_least(A * scale[:, None] * scale, -2.0), 2.0)
-    values, vectors = xp.linalg.eigh(scaled)
+    values, vectors = (x[0, ...] for x in backend.decompose(xp.linalg.eigh, scaled[None, ...]))
     pending.require(
         values[0] >= -allowed * values[-1],
         lambda: (

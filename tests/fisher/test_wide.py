@@ -60,6 +60,14 @@ def test_many_outputs_take_few_steps_and_no_large_matrix(monkeypatch, law, most)
     assert np.linalg.norm(G @ step + 1e-3 * step - v) <= 1e-8 * np.linalg.norm(v)
 
 
+def test_far_more_units_than_inputs_take_few_steps(arrays):
+    if arrays.name == "simulated":
+        pytest.skip("too many threads to simulate")
+    G, v = ngd.fisher(build(arrays, draw(2, 100, "Wabc", p=2))), normal(502)
+    step = arrays.get(G.solve(arrays.put(v), 1e-3, "cg", tol=1e-9, max_steps=40))
+    assert_close(step, np.linalg.solve(arrays.get(G.to_dense()) + 1e-3 * np.eye(502), v), 1e-8)
+
+
 MIXED = {"weights": [0.5, 0.5], "mean": normal(2, 14) / 2}
 # name: (parts, keywords of fisher)
 MODELS = {

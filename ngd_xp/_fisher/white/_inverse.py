@@ -11,6 +11,7 @@ from ..._network import Perceptron
 from ..._operators import Core, Covariance, Iteration, Solver, Split, many_outputs
 from ..._status import Cause
 from ._causes import explain
+from ._crowded import CrowdedModel, is_crowded
 from ._entries import Entries
 from ._layers import LayerModel
 from ._preconditioner import Preconditioner
@@ -59,19 +60,26 @@ class DampedCore(Core):
     def model(self) -> LayerModel:
         return LayerModel(self._entries, self.damping)
 
+    def _preconditioner(self) -> tuple[Callable[[Array], Array], Callable[[], Factor] | None]:
+        """Without damping a crowded core is all but singular, which the radial block can prove."""
+        crowded = self._net.activation != "relu" and is_crowded(self.layout)  # steps are not smooth
+        if crowded and self.backend.holds(self.damping > 0):
+            return CrowdedModel(self._entries, self.damping), None
+        if many_outputs(self.layout):
+            return self.model(), None
+        radial = Preconditioner(self._entries, self.damping)
+        return radial, functools.partial(radial.radial_block, self.damping)
+
     def iteration(self) -> Iteration:
         backend, xp, layout, entries = self.backend, self.backend.xp, self.layout, self._entries
-        radial = None if many_outputs(layout) else Preconditioner(entries, self.damping)
-        model, damping = radial or self.model(), self.damping[:, None]
+        (model, block), damping = self._preconditioner(), self.damping[:, None]
         # No eigenvalue exceeds the sum of the greatest ones of the diagonal blocks.
         along = xp.linalg.diagonal(entries.K) * entries.moment(spec.GGZZ)
         along = along * backend.unit_scale(entries.across + damping) ** 2
         norm = xp.sum(along, axis=-1) + 3 * layout.m + 1
         scale = backend.unit_scale(entries.sizes + damping)
         cg = ConjugateGradients(backend, self.times, model, scale, norm + entries.cancellation())
-        return Iteration(
-            cg, functools.partial(radial.radial_block, self.damping) if radial else None
-        )
+        return Iteration(cg, block)
 
     def why(self, index: int, singular: bool) -> Cause:
         cause = explain(self._net, self._entries, self.damping, index, singular)

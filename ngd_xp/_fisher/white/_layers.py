@@ -148,7 +148,9 @@ class LayerModel:
         size = core.layout.n + 1
         some = slice(0 if "W" in parts else size - 1, size if "b" in parts else n)
         if coloured:
-            rotation, roots, right = xp.linalg.svd(coloured.root[some, :], full_matrices=False)
+            factors = backend.decompose(xp.linalg.svd, coloured.root[None, some, :])
+            rotation, roots, right = (x[0, ...] for x in factors)
+            right = right[: roots.shape[0], :]
         else:
             rotation, right = None, backend.eye(size)[some, :]
             roots = xp.ones_like(right[:, 0])
@@ -236,7 +238,7 @@ class LayerModel:
 
     def draw(self, rng: np.random.Generator, k: int) -> Array:
         xp, shapes = self.backend.xp, ((self.layout.d,), self._low_shape)
-        V, Y = (self.backend.put(rng.standard_normal((self.layout.count, k, *x))) for x in shapes)
+        V, Y = (self.backend.normal(rng, (self.layout.count, k, *x), xp.float64) for x in shapes)
         weights, axes = self._weighting
         Y = (Y * xp.sqrt(weights)[:, None, ...]) @ axes.mT[:, None, ...]
         return self._flat(self._plus(self._split(V), Y, forces=True))
