@@ -13,11 +13,19 @@ class Compiled(Backend, ABC):
         """The largest core that one task should take from start to end."""
 
     @abstractmethod
-    def launch(self, task: str, count: int, flops: float, *arguments: Any, order: int = 1) -> None:
+    def launch(
+        self,
+        task: str,
+        count: int,
+        flops: float,
+        *arguments: Any,
+        order: int = 1,
+        tiled: bool = False,
+    ) -> None:
         """Do a task of the kernels for each index below `count`, each in about so many flops.
 
-        One that works on matrices of some `order` may be shared by as many threads. Every array
-        must be `contiguous`.
+        One that works on matrices of some `order` may be shared by as many threads, and a `tiled`
+        one wants room for such a matrix. Every array must be `contiguous`.
         """
 
     @abstractmethod
@@ -33,7 +41,8 @@ class Compiled(Backend, ABC):
     ) -> tuple[Array, Array, Array]:
         (batch, size), given = sizes.shape, map(self.contiguous, (A, sizes, damping))
         results = self.empty(A.shape), self.empty(sizes.shape), self.empty((batch,), self.xp.bool)
-        self.launch("factor", batch, size**2 * (10 + size) / 2, *given, shift, *results, order=size)
+        flops = size**2 * (10 + size) / 2
+        self.launch("factor", batch, flops, *given, shift, *results, order=size, tiled=True)
         return results
 
     def sweep(self, L: Array, scale: Array, V: Array, forward: bool, backward: bool) -> Array:

@@ -21,6 +21,7 @@ _LONE_ORDER = 77  # and up to this one, which fits its shared memory, if none do
 _TERMS_A_LAUNCH = 2**12
 _WIDENED_TERMS = 2**20
 _COMBINED_UNITS = 16  # up to here, a sum over the units is no slower than reading it from memory
+_LOOPED_OUTPUTS = 8  # more are better summed over by matrix products
 _STEPS_A_CALL = 1000  # an estimate of what one thread does while cuSOLVER takes one small matrix
 
 
@@ -70,9 +71,17 @@ class CudaBackend(Compiled):
     def vendor_substitute(self, U: Array, B: Array, transposed: bool) -> Array:
         """cuBLAS's U⁻¹B or U⁻ᵀB, for an upper triangular matrix or a stack."""
 
-    def launch(self, task: str, count: int, flops: float, *arguments: Any, order: int = 1) -> None:
+    def launch(
+        self,
+        task: str,
+        count: int,
+        flops: float,
+        *arguments: Any,
+        order: int = 1,
+        tiled: bool = False,
+    ) -> None:
         gpu, launcher = self.kernels()
-        board = order * (order | 1) if task in ("survey", "factor", "damp") else 0
+        board = order * (order | 1) if tiled else 0
         launcher.each(gpu.task(task), count, *arguments, lanes=order, board=board)
 
     def normal(self, rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -121,8 +130,9 @@ class CudaBackend(Compiled):
         return out
 
     def qr(self, x: Array) -> Any:
-        batch, n, m = x.shape
-        if m > n or n * m * m > _STEPS_A_CALL * batch or x.dtype != self.xp.float64:
+        batch, (n, m) = x.shape[0], x.shape[-2:]
+        small = x.ndim == 3 and m <= n and n * m * m <= _STEPS_A_CALL * batch
+        if not small or x.dtype != self.xp.float64:
             return self.decompose(self.xp.linalg.qr, x)  # CuPy takes the matrices one by one
         Q, R = self.empty((batch, m, n)), self.empty((batch, m, m))
         self.launch("householder", batch, 4 * n * m * m, self.copy(x.mT, x.dtype), Q, R)
@@ -136,6 +146,9 @@ class CudaBackend(Compiled):
 
     def decompose(self, function: Callable[[Array], Any], A: Array) -> Any:
         """cuSOLVER fails silently, so the result must give A back. That takes a read."""
+        if A.ndim == 2:
+            result = self.decompose(function, A[None, ...])
+            return [x[0, ...] for x in result] if isinstance(result, list) else result[0, ...]
         result = self._applied(function, A)
         if A.size and not self.holds(_restores(self, result, A)):
             raise ConvergenceError(
@@ -179,6 +192,20 @@ class CudaBackend(Compiled):
         if L.shape[0] == 1:
             return self.vendor_substitute(L[0, ...].mT, V[0, ...].mT, not transposed).mT[None, ...]
         return self.vendor_substitute(L.mT, V.mT, not transposed).mT
+
+    def compiled_product(
+        self, model: tuple[Array, ...], K: Array, C: Array, starts: tuple[int, ...], V: Array
+    ) -> Array:
+        (batch, k, d), (m, n), U = V.shape, model[3].shape[1:], model[3][:, None, ...]
+        if starts[0] < 0 or model[-1].size > _LOOPED_OUTPUTS or not V.size:
+            return None
+        V, model = self.contiguous(self.cast(V)), tuple(map(self.contiguous, model))
+        X = self.contiguous(self.unravel(V[..., : m * n], m, n))
+        cross = self.contiguous(self.matmul(U, X.mT))
+        gains, tails = self.empty(cross.shape), self.empty((batch, k, d - m * n))
+        arguments = model, self.contiguous(K), starts[1:], cross, V, gains, tails
+        self.launch("product", batch * k * m, 50 * m, *arguments, order=m)
+        return self.combine(C[:, None, ...], X, gains, U, tails)
 
     def compiled_tables(
         self, kind: int, edges: NDArray[np.float64], s: Array, b: Array, U: Array, rho: Array

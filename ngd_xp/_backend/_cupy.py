@@ -55,7 +55,7 @@ class CupyBackend(CudaBackend):
             try:
                 yield
             except Exception as error:
-                if not _out_of_memory(error) or hasattr(error, "__notes__"):  # an inner call's
+                if not _out_of_memory(error):
                     raise
                 raise self._recover(error) from None
 
@@ -64,10 +64,12 @@ class CupyBackend(CudaBackend):
         traceback.clear_frames(error.__traceback__)
         importlib.import_module("cupy").get_default_memory_pool().free_all_blocks()
         error = error if isinstance(error, MemoryError) else MemoryError(str(error))
-        error.add_note(
+        note = (
             f"GPU {self.device.id} ran out of memory. Use a smaller batch, fewer vectors or "
             "float32, or free other arrays on the device."
         )
+        if note not in getattr(error, "__notes__", ()):  # from a call within this one
+            error.add_note(note)
         return error
 
     def read(self, x: Array) -> NDArray[Any]:

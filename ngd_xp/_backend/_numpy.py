@@ -35,7 +35,15 @@ class NumpyBackend(Compiled):
     def __str__(self) -> str:
         return "numpy"
 
-    def launch(self, task: str, count: int, flops: float, *arguments: Any, order: int = 1) -> None:
+    def launch(
+        self,
+        task: str,
+        count: int,
+        flops: float,
+        *arguments: Any,
+        order: int = 1,
+        tiled: bool = False,
+    ) -> None:
         kernels().each(task, count, flops, *arguments)
 
     def contiguous(self, x: Array) -> Array:

@@ -170,7 +170,7 @@ class Backend:
         return self.xp.vecdot(A, B)
 
     def decompose(self, function: Callable[[Array], Any], A: Array) -> Any:
-        """Apply a library's matrix decomposition to a stack of matrices."""
+        """Apply a library's matrix decomposition to a matrix, or to a stack of them."""
         return function(A)
 
     def inner(self, A: Array, B: Array) -> Array:
@@ -259,6 +259,12 @@ class Backend:
 
     def compiled_core(self, arrays: tuple[Array, ...], starts: tuple[int, ...], size: int) -> Array:
         """The dense core from a kernel, given its tasks' `Model`, or None if there is none."""
+        return None
+
+    def compiled_product(
+        self, model: tuple[Array, ...], K: Array, C: Array, starts: tuple[int, ...], V: Array
+    ) -> Array:
+        """That core's product with the rows of V from a kernel, or None if there is no kernel."""
         return None
 
     def compiled_tables(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import optim
-from .._backend import Array, Backend
+from .._backend import Array, Backend, backend_of
 from .._models import Point
 
 Draws = tuple[type[Any], Any]  # a bit generator's class and state
@@ -60,6 +60,8 @@ class State:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields, loaded=True)
+        if backend := backend_of(self.first):  # CuPy loads arrays on the current device
+            vars(self)["run"] = self.run._replace(library=str(backend))
 
     @classmethod
     def checked(cls, state: Any, net: Point, optimizer: Any) -> "State | None":

@@ -113,7 +113,7 @@ def _triangular(backend: Backend, whitener: Array, colourer: Array) -> Array:
         return backend.zeros((whitener.shape[0], 0))
     columns, rows = (xp.argsort(-flags, stable=True)[:rank] for flags in (used, varying))
     leading = xp.take(xp.take(colourer, rows, axis=0), columns, axis=1)
-    Q, R = xp.linalg.qr((leading / xp.max(xp.abs(leading), axis=1, keepdims=True)).mT)
+    Q, R = backend.qr((leading / xp.max(xp.abs(leading), axis=1, keepdims=True)).mT)
     signs = 1 - 2 * backend.cast(xp.linalg.diagonal(R) < 0)
     return xp.take(whitener, columns, axis=1) @ (Q * signs)
 

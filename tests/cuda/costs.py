@@ -21,6 +21,12 @@ def _network(put, n, m, batch=(), dtype=np.float64):
     return ngd.Perceptron(*(put(x.astype(dtype)) for x in (W, a, b / 2)))
 
 
+def _train(put, optimizer):
+    net, x = _network(put, 4, 2, (3,)), put(np.random.default_rng(1).normal(size=(16, 4)))
+    options = {"batch_size": 1, "epochs": 1, "rng": 0, "progress": False}
+    return lambda: ngd.train(net, x, x[:, 0], optimizer=optimizer, **options)
+
+
 def _solve(put, damping=1e-4, method="auto", **shape):
     net = _network(put, **shape)
     v = net.parameters
@@ -35,6 +41,7 @@ CASES = {
     "solve, undamped": functools.partial(_solve, n=32, m=2, damping=0.0),
     "solve, few inputs": functools.partial(_solve, n=2, m=2),
     "conjugate gradients": functools.partial(_solve, n=100, m=4, method="cg"),
+    "online, 16 updates": functools.partial(_train, optimizer=ngd.optim.GradientDescent(0.01)),
 }
 
 

@@ -26,6 +26,7 @@ def _solve(put):
             ngd.fisher(net).solve(net.parameters, 0.1)
             ngd.fisher(net).inverse(0.1).sample(4)
             ngd.fisher(net).sample(1)
+            ngd.fisher(net) @ net.parameters
         backend, A = backend_of(net.W), put(np.ones((2, m, m)))
         with backend.scope():
             backend.factor(A, A[:, 0, :], A[:, 0, 0], 0.0)

@@ -17,13 +17,13 @@ from cuda.bindings import nvjitlink
 import ngd_xp_kernels
 from tests.cuda.mocked import launches, ptx_of
 
-TEAMS = ["survey", "_planes", "damp", "respond", "factor", "sweep"]
+TEAMS = ["survey", "_planes", "damp", "respond", "factor", "sweep", "product"]
 THREADS = ["_pairs", "combine", "householder", "normal", "sweep"]
 USUAL = ["units", *(f"{x}_by_teams" for x in TEAMS), *(f"{x}_by_threads" for x in THREADS)]
 USUAL += ["drawn_descent", "rows_descent"]
 # Each takes seconds to compile, and is mostly made of what the usual ones are.
 OTHERS = [f"{task}_by_threads" for task in ("survey", "assemble", "damp", "respond", "factor")]
-OTHERS += ["assemble_by_teams"]
+OTHERS += ["assemble_by_teams", "product_by_threads"]
 OTHERS += [f"{x}_{rule}" for x in ("drawn", "rows") for rule in ("natural", "adam", "adaptive")]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 CHOSEN = [
     "tests/cuda/test_kernels.py",
     "tests/cuda/test_online.py",
+    "tests/cuda/test_solve.py",
     "tests/dynamics/test_runs.py::test_any_array_library_gives_the_same_runs",
     "tests/fisher/test_cg.py::test_against_the_definition[simulated-outputs]",
     "tests/network/test_network.py::test_a_network_cannot_change",

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ngd_xp as ngd
 from ngd_xp._fisher import Entries
+from ngd_xp._fisher.white import _matrix
 from tests.fisher.test_verdict import SINGULAR, network
 from tests.problems import MODELS, assert_close, build, dampings, draw, reference
 from tests.reference import definition
@@ -22,8 +23,10 @@ def residual(G, step, v, damping):
 @pytest.fixture
 def dense_cores(monkeypatch):
     """One entry for each dense core that is formed."""
-    made, model = [], Entries.model.fget
-    monkeypatch.setattr(Entries, "model", property(lambda self: made.append(1) or model(self)))
+    made = []
+    for owner, name in ((Entries, "dense_core"), (_matrix, "fused_inverse")):
+        form = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, form=form: made.append(1) or form(*given))
     return made
 
 

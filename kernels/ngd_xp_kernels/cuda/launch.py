@@ -77,11 +77,13 @@ class Launcher:
         """Call ``task(team, index, arguments)`` for each index below `count`.
 
         A task that has work for several `lanes` gets a block, and a `board` of that size if it can.
+        The board has at least a number for each lane.
         """
         if lanes == 1:
             self.run(_driver(task, False), -(-count // THREADS), THREADS, count, arguments)
         else:
-            threads, board = WARP * min(-(-lanes // 32), 4), board if board <= BOARD else 0
+            threads = WARP * min(-(-lanes // 32), 4)
+            board = max(board if board <= BOARD else 0, threads)
             self.run(_driver(task, True), count, threads, count, arguments, board=board)
 
 

@@ -1,9 +1,8 @@
-"""The CUDA drivers of the tables, and the tasks that only a device needs.
+"""The CUDA drivers of the tables, and the way to every other task.
 
 Arrays are C-ordered float64 with one leading batch axis.
 """
 
-import math
 from typing import Any
 
 from numba import cuda, float64
@@ -12,10 +11,10 @@ from .. import spec
 from ..bodies import tables, tasks
 from ..bodies.tables import PLANE_SUMS
 from ..bodies.team import TALLY_ROWS, Team, leads, share, sync
-from ..bodies.vectors import add, clear, dot, inlined, scale, spliced
-from ..online.random import Stream, variates
+from ..bodies.vectors import spliced
 from ..spec import MAX_TERMS, ORDER
 from . import launch
+from . import tasks as device_tasks
 from .launch import Array, Launcher, launcher
 
 __all__ = ["coefficient_tables", "launcher", "task"]
@@ -98,58 +97,5 @@ def _fill(on: Launcher, kind: int, edges: Array, *arrays: Array) -> None:
     on.each(_planes, s.size, kind, edges, arrays[:4], moments, out, lanes=32, board=32 * PLANE_SUMS)
 
 
-@spliced
-def combine(team: None, index: int, arguments: Any) -> None:
-    """An entry of KV + Y·frame followed by `tail`. K and the frame are shared by the vectors."""
-    K, V, Y, frame, tail, out = arguments
-    (m, n), (row, at) = frame.shape[1:], divmod(index, out.shape[2])
-    (net, k), (i, x) = divmod(row, out.shape[1]), divmod(at, n)
-    if i < m:
-        out[net, k, at] = dot(K[net, i], V[net, k, :, x]) + dot(Y[net, k, i], frame[net, :, x])
-    else:
-        out[net, k, at] = tail[net, k, at - m * n]
-
-
-@inlined
-def _reflect(mirror: Array, v: Array) -> None:
-    add(v, -dot(mirror, v), mirror)
-
-
-@spliced
-def householder(team: None, net: int, arguments: Any) -> None:
-    """QR of the matrix with these `columns`, (m, n), which it overwrites. Q is transposed too."""
-    columns, Q, R = arguments
-    A, m = columns[net], columns.shape[1]
-    for j in range(m):
-        mirror, largest = A[j, j:], 0.0
-        for entry in mirror:
-            largest = max(largest, abs(entry))
-        R[net, j, j] = 0.0
-        if largest > 0:
-            for k in range(len(mirror)):
-                mirror[k] /= largest
-            length = math.copysign(math.sqrt(dot(mirror, mirror)), mirror[0])
-            mirror[0] += length
-            scale(mirror, 1 / math.sqrt(length * mirror[0]))
-            R[net, j, j] = -length * largest
-        for i in range(j + 1, m):
-            _reflect(mirror, A[i, j:])
-            R[net, j, i], R[net, i, j] = A[i, j], 0.0
-        clear(Q[net, j])
-        Q[net, j, j] = 1.0
-        for i in range(j, -1, -1):
-            _reflect(A[i, i:], Q[net, j, i:])
-
-
-@spliced
-def normal(team: None, index: int, arguments: Any) -> None:
-    """Two standard normal entries of the flat `out`."""
-    key, out = arguments
-    first, second, _ = variates(Stream(key[0], key[1], index >> 32, 0), index & 0xFFFFFFFF)
-    out[2 * index] = first
-    if 2 * index + 1 < len(out):
-        out[2 * index + 1] = second
-
-
 def task(name: str) -> Any:
-    return globals().get(name) or getattr(tasks, name)
+    return getattr(tasks if hasattr(tasks, name) else device_tasks, name)

@@ -219,6 +219,9 @@ class Entries:
 
     def _times(self, V: Array) -> Array:
         backend, layout = self.backend, self.layout
+        product = backend.compiled_product(self.model, self.K, self.C, layout.starts, V)
+        if product is not None:
+            return product
         given = layout.split(backend, V)
         X, da, db, dc = (
             given[part] if part in given else backend.zeros((*V.shape[:2], *layout.shapes[part]))

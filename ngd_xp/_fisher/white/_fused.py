@@ -49,7 +49,7 @@ def fused_span(
         span,
         ordinary,
     )
-    backend.launch("survey", batch, 10 * m**3, *arguments, order=m)
+    backend.launch("survey", batch, 10 * m**3, *arguments, order=m, tiled=True)
     if not pending.settle(ordinary)[0]:
         return None
     return Span(s, U, Basis(backend, frame, root.mT) if side else None), rho
@@ -83,7 +83,8 @@ class _Core(DampedCore):
         )
         rcond, model = backend.empty((batch,)), tuple(map(backend.contiguous, entries.model))
         given = model, layout.starts, backend.contiguous(self.damping), self.doubtful * self._judged
-        backend.launch("damp", batch, d * d * (20 + d) / 2, *given, core, off, rcond, order=d)
+        flops = d * d * (20 + d) / 2
+        backend.launch("damp", batch, flops, *given, core, off, rcond, order=d, tiled=True)
         # `rcond` is zero for a matrix that is not positive definite, so the factors need no flags.
         return Factor(backend, L, scale, None), Factor(backend, C, across, None), inverse, rcond
 
