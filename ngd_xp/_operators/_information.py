@@ -159,7 +159,7 @@ class _Semidefinite(Operator):
 
         Repeated ones are repeated. With `vectors` the result is a pair, whose second array,
         (..., d, k), has an orthonormal eigenvector in each column. A residual is at most 1e-8 of
-        its eigenvalue, or about 1e-13 of the largest.
+        its eigenvalue, or about 1e-13 of the largest. `ConvergenceError` says that it was not met.
 
         Examples
         --------

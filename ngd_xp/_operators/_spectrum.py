@@ -16,7 +16,8 @@ Pairs = tuple[Array, Array]  # eigenvalues (B, k) from one end inward, and their
 
 _DENSE = 400  # up to this order, all pairs are quicker than a search for a few
 _ROUGH = Method("cg", tol=0.1, max_steps=30)
-_LEAST_DAMPING = 1e-10  # of the mean eigenvalue, for the preconditioner of a singular matrix
+# Of the mean eigenvalue. With less, the rounding along null directions would swamp a correction.
+_LEAST_DAMPING = 1e-8
 
 
 def _product(system: System) -> Callable[[Array], Array]:

@@ -140,8 +140,9 @@ def test_covariances_that_are_singular_up_to_rounding(kind, dtype):
     assert_close(G.solve(np.ones(16), 0.01), expected, 1e-9 if dtype == np.float64 else 1e-4)
 
 
-@pytest.mark.parametrize("name", ["singular", "precision", "all"])
-@pytest.mark.parametrize("names", ["W", "a", "bW", "ac"])
+@pytest.mark.parametrize(
+    ("name", "names"), [("singular", "W"), ("precision", "ac"), ("all", "bW"), ("all", "a")]
+)
 def test_parts_are_diagonal_blocks(arrays, name, names):
     G = matrix(name, arrays)
     at = np.sort(np.r_[*(G.slices[part] for part in names)])

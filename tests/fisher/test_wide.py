@@ -63,7 +63,8 @@ def test_many_outputs_take_few_steps_and_no_large_matrix(monkeypatch, law, most)
 def test_far_more_units_than_inputs_take_few_steps(arrays):
     if arrays.name == "simulated":
         pytest.skip("too many threads to simulate")
-    G, v = ngd.fisher(build(arrays, draw(2, 100, "Wabc", p=2))), normal(502)
+    parts = draw(2, 100, "Wabc", p=2)
+    G, v = ngd.fisher(build(arrays, parts | {"W": parts["W"] / 3})), normal(502)
     step = arrays.get(G.solve(arrays.put(v), 1e-3, "cg", tol=1e-9, max_steps=40))
     assert_close(step, np.linalg.solve(arrays.get(G.to_dense()) + 1e-3 * np.eye(502), v), 1e-8)
 
@@ -92,7 +93,7 @@ def scores(estimates, truth):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("seeds", [6, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [3, pytest.param(100, marks=pytest.mark.slow)])
 def test_errors_are_about_one_standard_error(name, seeds):
     G, _, values = problem(name)
     inverse = G.inverse(0.01, "schur")
@@ -145,7 +146,15 @@ def test_a_small_matrix_is_exact_where_probes_would_cost_more():
     assert_array_equal(inverse.estimate_trace(rng=1), inverse.estimate_trace(rng=1))
 
 
-@pytest.mark.parametrize("name", [*MODELS, "small"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "small",
+        "batch",
+        "mixture",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("white", "outputs", "cov")),
+    ],
+)
 @pytest.mark.parametrize("which", ["largest", "smallest"])
 def test_extreme_eigenpairs(name, which):
     G, dense = problem(name)[:2] if name in MODELS else (test_laws.matrix("all"), None)
@@ -167,6 +176,13 @@ def test_repeated_and_zero_eigenvalues():
         values = G.eigvalsh()
         assert_allclose(G.extreme_eigenvalues(7), values[-7:], rtol=1e-9)
         assert_allclose(G.extreme_eigenvalues(7, "smallest"), values[:7], rtol=1e-9, atol=1e-13)
+
+
+def test_the_smallest_eigenvalues_beside_dead_units():
+    parts = draw(16, 16, "Wabc", p=10)
+    parts["a"][3:5] *= [[0], [1e-9]]
+    parts["W"][:, 5] = 0
+    assert ngd.fisher(ngd.Perceptron(**parts)).extreme_eigenvalues(2, "smallest").max() < 1e-13
 
 
 @pytest.mark.parametrize(

@@ -94,10 +94,13 @@ class GaussianMatrix(Information):
     def _reduces(self, damping: Array) -> bool:
         """Whether to eliminate the weights off the span, or else to take the matrix whole."""
         backend, layout, inputs = self.backend, self.layout, self._inputs
-        if inputs.singular or (inputs.doubtful and backend.holds(damping > 0)):
-            return False
         core = layout.with_inputs(min(layout.n, layout.m + 1))
-        if fits((core.count, core.d, core.d)) or layout.n > _FEW_INPUTS * layout.m:
+        factors, factors_whole = (fits((x.count, x.d, x.d)) for x in (core, layout))
+        if inputs.singular:
+            return False
+        if inputs.doubtful and factors == factors_whole and backend.holds(damping > 0):
+            return False  # which loses no digits to the covariance's condition
+        if factors or layout.n > _FEW_INPUTS * layout.m:
             return True
         # Unequal damping takes an r×r matrix for each unit, and suits the model by layers.
         cheap = not many_outputs(layout) and fits((core.count, core.m, core.n, core.n))
