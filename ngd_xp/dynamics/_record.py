@@ -1,6 +1,7 @@
 """What is kept of a student's learning, whether simulated or in the limit of infinite n."""
 
 import dataclasses
+import math
 import pickle
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -135,7 +136,7 @@ class Record:
             except ImportError as error:
                 raise ImportError("plot needs Matplotlib: pip install matplotlib.") from error
             ax = plt.gca()
-        runs = loss.reshape(len(steps), -1)
+        runs = loss.reshape(len(steps), math.prod(loss.shape[1:]))
         alive = ~np.isnan(runs).all(axis=1)
         steps, runs = steps[alive], runs[alive]
         (line,) = ax.plot(steps, np.nanmean(runs, axis=1), **style)

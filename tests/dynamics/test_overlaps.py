@@ -91,6 +91,12 @@ def test_bad_arguments_name_their_cause(call, words):
         call()
 
 
+def test_a_record_that_was_interrupted_before_its_first_row_plots_as_an_empty_line():
+    net = ngd.Perceptron(EYE)
+    record = Record(np.zeros(0, int), np.zeros((0, 3)), *[None] * 6, net, net)
+    assert record.plot(Figure().subplots()).lines[0].get_xydata().size == 0
+
+
 def test_a_plot_shows_the_mean_and_spread_of_the_runs_that_are_left():
     loss, net = np.array([[1, 2, 6], [np.nan, 1, 3], [np.nan] * 3]), ngd.Perceptron(EYE)
     record = Record(np.array([0, 10, 20]), loss, *[None] * 6, net, net)
