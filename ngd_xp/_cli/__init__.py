@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     shown = commands.add_parser("demo", help="train a student two ways, and time one inverse")
     shown.add_argument("--seed", type=_seed, default=0, help="seed of the teacher and its data")
     commands.add_parser("info", help="print versions and the back ends that work")
-    run = commands.add_parser("reproduce", help="run the experiments of the paper and the slides")
+    run = commands.add_parser("reproduce", help="run experiments, and draw their figures")
     run.add_argument("name", choices=[*EXPERIMENTS, "all"], help="an experiment, or all of them")
     run.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="where NAME.png and NAME.json go"

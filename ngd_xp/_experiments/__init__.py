@@ -1,6 +1,6 @@
 """The experiments behind ``ngd-xp reproduce``. They are seeded, and use only public calls."""
 
-from . import _errors, _fields, _online, _overfitting, _plateaus, _races
+from . import _errors, _fields, _large, _online, _overfitting, _plateaus, _races
 
 EXPERIMENTS = {
     "figure1": _fields.ORDINARY_FIELD,
@@ -17,4 +17,7 @@ EXPERIMENTS = {
     "separation": _errors.SEPARATION,
     "generalisation": _errors.GENERALISATION,
     "overfitting": _overfitting.OVERFITTING,
+    "committee": _large.COMMITTEE,
+    "escape": _large.ESCAPE,
+    "cramer-rao": _large.CRAMER_RAO,
 }

@@ -2,11 +2,24 @@
 
 from typing import Any
 
+import numpy as np
+
 from ._common import Figure
 
 # These stay apart for colour-blind readers.
 ORDINARY, NATURAL, OTHER, FOURTH, BOUND = "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#222222"
 DASHED = {"color": BOUND, "linestyle": "--", "linewidth": 1}
+
+
+def shades(count: int) -> Any:
+    """Colours for a series that is in order, from light to dark."""
+    from matplotlib import colormaps
+
+    return colormaps["viridis"](np.linspace(0.9, 0.15, count))
+
+
+def power_of_ten(x: float) -> str:
+    return f"$10^{{{np.log10(x):.0f}}}$"
 
 
 def band(axes: Any, x: Any, quartiles: Any, colour: str, label: str) -> None:

@@ -3,33 +3,13 @@
 The tests marked slow make the full runs. The others make small ones, with ranges to suit.
 """
 
-import functools
-import json
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ngd_xp._cli import main
 from ngd_xp._experiments._races import series
 
 SIZES = pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)])
-
-
-@pytest.fixture(scope="module")
-def summary(tmp_path_factory):
-    @functools.cache
-    def run(name, quick):
-        out = tmp_path_factory.mktemp(name) / "new"
-        assert main(["reproduce", name, "--out", str(out), *["--quick"] * quick]) == 0
-        assert (out / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-        record = json.loads(
-            (out / f"{name}.json").read_text(encoding="utf-8"), parse_constant=pytest.fail
-        )
-        assert record["quick"] == quick
-        return record["summary"]
-
-    return run
 
 
 def epochs(result, key="median epochs"):
