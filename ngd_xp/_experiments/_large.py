@@ -120,9 +120,7 @@ def _crossing(alphas: np.ndarray, loss: np.ndarray, level: float) -> float:
 
 
 def _escape(quick: bool, advance: Advance) -> Numbers:
-    sizes = (
-        {100: 24, 1_000: 6} if quick else {100: 800, 316: 500, 1_000: 240, 3_162: 80, 10**4: 24}
-    )
+    sizes = {100: 24, 1_000: 6} if quick else {100: 800, 316: 500, 1_000: 240, 3_162: 80, 10**4: 24}
     huge, alphas = [] if quick else [10**3, 10**6, 10**9, 10**12], np.linspace(0, 260, 521)
     numbers: Numbers = {"alphas": alphas, "n of the curves": huge, "curves": {}, "times": {}}
     summary = numbers["summary"] = {"n": [*sizes], "runs": [*sizes.values()]}
