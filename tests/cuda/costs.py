@@ -40,6 +40,7 @@ CASES = {
     "solve, float32 batch": functools.partial(_solve, n=32, m=2, batch=(3,), dtype=np.float32),
     "solve, undamped": functools.partial(_solve, n=32, m=2, damping=0.0),
     "solve, few inputs": functools.partial(_solve, n=2, m=2),
+    "solve, large core": functools.partial(_solve, n=100, m=16, method="schur"),
     "conjugate gradients": functools.partial(_solve, n=100, m=4, method="cg"),
     "online, 16 updates": functools.partial(_train, optimizer=ngd.optim.GradientDescent(0.01)),
 }

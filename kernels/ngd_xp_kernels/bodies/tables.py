@@ -37,10 +37,13 @@ from ..spec import (
 )
 from . import closed
 from .activations import activate
+from .sigmoids import decay, sigmoid
 from .team import Team, leads, place, share, sync, tally
 from .vectors import Floats, called, jitable, spliced
 
-PLANE_SUMS = 11
+Sums = tuple[float, float, float, float, float, float, float]
+
+PLANE_SUMS, WORK_ROWS = 11, 4
 
 terms_needed = called(spec.terms_needed)
 series_converges = called(spec.series_converges)
@@ -87,6 +90,41 @@ def _add_hermite(
         tally(team, k, count, total, coefficients)
 
 
+@jitable(forceinline=True, fastmath={"reassoc", "contract"})
+def _add_moments(work: Floats, used: int, sums: Sums) -> Sums:
+    """Add the nodes' share to each of the first moments, and put g into their weights."""
+    mean, ff, gf, gfz, gg, ggz, ggzz = sums
+    for q in range(used):
+        z, weight, g, f = work[0, q], work[1, q], work[2, q], work[3, q]
+        wf, wg = weight * f, weight * g
+        mean += wf
+        ff += wf * f
+        gf += wg * f
+        gfz += wg * f * z
+        gg += wg * g
+        ggz += wg * g * z
+        ggzz += wg * g * z * z
+        work[1, q] = wg
+    return mean, ff, gf, gfz, gg, ggz, ggzz
+
+
+@jitable(forceinline=True)
+def _sample(team: Team | None, kind: int, s: float, b: float, work: Floats, used: int) -> None:
+    """Put the density into the nodes' weights, and g and f below them.
+
+    One thread gains from loops that vectorise. A device has a quick exp of its own.
+    """
+    for q in range(used):
+        exponent = -work[0, q] * work[0, q] / 2
+        work[1, q] *= decay(exponent)[0] if team is None else math.exp(exponent)
+    if team is None and spec.TANH <= kind <= spec.LOGISTIC:
+        for q in range(used):
+            work[3, q], work[2, q] = sigmoid(kind, s * work[0, q] + b)
+    else:
+        for q in range(used):
+            work[3, q], work[2, q] = activate(kind, s * work[0, q] + b)
+
+
 @spliced
 def _integrate_unit(
     team: Team | None,
@@ -110,7 +148,7 @@ def _integrate_unit(
         count = min(count, spec.MAX_DEGREE)
     reach, width = _window(far)
     width = min(width, spec.RESOLUTION / ROOTS[count])
-    mean = ff = gf = gfz = gg = ggz = ggzz = 0.0
+    sums = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
     used, (lane, lanes) = 0, place(team)
     start = -reach
     while start < reach:
@@ -122,24 +160,13 @@ def _integrate_unit(
                     left, length = start, end - start
                 start = end
         for q in range(ORDER):
-            z = left + length * NODES[q]
-            weight = length * WEIGHTS[q] * math.exp(-z * z / 2)
-            f, g = activate(kind, s * z + b)
-            wf, wg = weight * f, weight * g
-            mean += wf
-            ff += wf * f
-            gf += wg * f
-            gfz += wg * f * z
-            gg += wg * g
-            ggz += wg * g * z
-            ggzz += wg * g * z * z
-            work[0, used + q], work[1, used + q] = z, wg
-        if team is not None:  # a fixed length lets `work` stay in registers
-            _add_hermite(team, work, ORDER, count, coefficients)
-        elif (used := used + ORDER) == work.shape[1] or start >= reach:
+            work[0, used + q], work[1, used + q] = left + length * NODES[q], length * WEIGHTS[q]
+        used = used + ORDER if team is None else ORDER  # a fixed length lets loops unroll
+        if team is not None or used == work.shape[1] or start >= reach:
+            _sample(team, kind, s, b, work, used)
+            sums = _add_moments(work, used, sums)
             _add_hermite(team, work, used, count, coefficients)
             used = 0
-    sums = (mean, ff, gf, gfz, gg, ggz, ggzz)
     for k in range(G):
         tally(team, k, G, sums[k], moments)
 
@@ -158,7 +185,7 @@ def unit(
 ) -> None:
     """Fill a unit's moments, and as many Hermite coefficients of g as its cosines `rho` need.
 
-    `work` is scratch space: three rows, and any multiple of ORDER columns. Each lane has its own.
+    `work` is scratch space: WORK_ROWS rows of any multiple of ORDER. Each lane has its own.
     """
     closest = 0.0
     for j in range(rho.shape[0]):

@@ -1,38 +1,12 @@
-"""tanh and the logistic function with their slopes, over whole arrays on the CPU.
-
-Numba has no vector exp, so this loop brings its own, with no branch and no call.
-"""
-
-import math
+"""tanh and the logistic function with their slopes, over whole arrays on the CPU."""
 
 import numpy as np
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from ..spec import BIPOLAR, LOGISTIC, TANH
+from ..bodies import sigmoids
 from .launch import Kernel, kernel, source_stamp
 
-KINDS = (TANH, BIPOLAR, LOGISTIC)
-
-_LOG2_HIGH, _LOG2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # k times the first is exact
-_ROUNDER = 1.5 * 2.0**52 + 1023  # adding it leaves a biased whole number in the lowest bits
-_UNDERFLOW = -708.0
-_TAYLOR = tuple(1 / math.factorial(k) for k in range(13, 1, -1))
-
-
-@register_jitable(forceinline=True, fastmath={"contract"})
-def _decay(x: float) -> tuple[float, float]:
-    """exp(x) and exp(x) − 1, for x ≤ 0. NaN passes through."""
-    y = _UNDERFLOW if x < _UNDERFLOW else x
-    shifted = y * (1 / math.log(2)) + _ROUNDER
-    k = shifted - _ROUNDER
-    r = y - k * _LOG2_HIGH - k * _LOG2_LOW
-    rest = 0.0
-    for term in _TAYLOR:
-        rest = rest * r + term
-    power = np.int64(np.float64(shifted).view(np.int64) << 52).view(np.float64)
-    part = power * (r + r * r * rest)
-    return (0.0 if x < _UNDERFLOW else float(part + power)), float(part + (power - 1))
+KINDS = sigmoids.KINDS
 
 
 def _build(stamp: str) -> Kernel:
@@ -40,15 +14,8 @@ def _build(stamp: str) -> Kernel:
     def sigmoid(kind: int, h: NDArray[np.floating], slope: NDArray[np.floating]) -> None:
         """Overwrite h with the values."""
         _ = stamp  # in the key of the disk cache
-        steep = 2.0 if kind == TANH else 1.0
-        gain = 1.0 if kind == LOGISTIC else 2 * steep
         for at in range(h.shape[0]):
-            x = np.float64(h[at])
-            e, less_one = _decay(-steep * abs(x))
-            share = 1 / (1 + e)
-            odd = math.copysign(less_one * share, x)
-            h[at] = (share if x > 0 else e * share) if kind == LOGISTIC else odd
-            slope[at] = gain * e * share * share
+            h[at], slope[at] = sigmoids.sigmoid(kind, np.float64(h[at]))
 
     return sigmoid
 

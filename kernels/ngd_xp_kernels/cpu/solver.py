@@ -18,7 +18,7 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.intp]
 
-_WORK_NODES = 32 * spec.ORDER  # three rows of these stay in the first-level cache
+_WORK_NODES = 32 * spec.ORDER  # a few rows of these stay in the first-level cache
 _UNITS_AT_ONCE = 2**14  # bounds the memory that the Hermite coefficients take
 
 
@@ -38,7 +38,7 @@ def _build(stamp: str) -> tuple[Kernel, ...]:
         coefficients: Floats,
     ) -> None:
         _ = stamp
-        work = np.empty((3, _WORK_NODES))
+        work = np.empty((tables.WORK_ROWS, _WORK_NODES))
         for index in range(start, stop):
             net, i = divmod(index, s.shape[1])
             at = (net, i)
@@ -138,5 +138,6 @@ def _fill(kind: int, edges: Floats, *arrays: Floats) -> None:
     unfinished = np.zeros(rho.shape, dtype=np.bool_)
     seconds = 3e-9 * s.shape[1] * count
     spread(_rows, s.size, seconds, s, rho, moments, coefficients, out, unfinished)
-    pairs = unfinished.ravel().nonzero()[0]
-    spread(_planes, pairs.size, 2e-3, pairs, kind, edges, s, b, directions, moments, out)
+    if count > spec.MAX_TERMS:
+        pairs = unfinished.ravel().nonzero()[0]
+        spread(_planes, pairs.size, 2e-3, pairs, kind, edges, s, b, directions, moments, out)

@@ -9,7 +9,7 @@ from numba import cuda, float64
 
 from .. import spec
 from ..bodies import tables, tasks
-from ..bodies.tables import PLANE_SUMS
+from ..bodies.tables import PLANE_SUMS, WORK_ROWS
 from ..bodies.team import TALLY_ROWS, Team, leads, share, sync
 from ..bodies.vectors import spliced
 from ..spec import MAX_TERMS, ORDER
@@ -29,7 +29,7 @@ def _unit_kernel(stamp: str) -> Any:
         """A warp a unit, and a thread a panel. So no thread waits for a longer series."""
         _ = stamp
         team = Team(cuda.threadIdx.x, cuda.blockDim.x, cuda.shared.array(0, float64))
-        work = cuda.local.array((3, ORDER), float64)
+        work = cuda.local.array((WORK_ROWS, ORDER), float64)
         for index in range(cuda.blockIdx.x, s.size, cuda.gridDim.x):
             at = divmod(index, s.shape[1])
             tables.unit(team, kind, edges, s[at], b[at], rho[at], work, moments[at], series[at])

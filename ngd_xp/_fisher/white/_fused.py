@@ -39,17 +39,12 @@ def fused_span(
         frame, given, loss = gram_of(backend, net.parts.W)
     else:
         frame, given, loss = None, backend.cast(backend.gather(net.parts.W)), 0.0
-    side = m if n > m else 0
-    shapes = (m,), (m, min(n, m)), (m, m), (side, side)
-    s, U, rho, root = span = tuple(backend.empty((batch, *shape)) for shape in shapes)
-    ordinary = backend.empty((batch,), backend.xp.bool)
-    arguments = (
-        *map(backend.contiguous, (given, a, b, precision)),
-        (*limits, loss),
-        span,
-        ordinary,
-    )
-    backend.launch("survey", batch, 10 * m**3, *arguments, order=m, tiled=True)
+    empty, side = backend.empty, m if n > m else 0
+    s, U, rho = empty((batch, m)), empty((batch, m, min(n, m))), empty((batch, m, m))
+    span = s, U, rho, (root := empty((batch, side, side)))
+    ordinary = empty((batch,), backend.xp.bool)
+    given = *map(backend.contiguous, (given, a, b, precision)), (*limits, loss)
+    backend.launch("survey", batch, 10 * m**3, *given, span, ordinary, order=m, tiled=True)
     if not pending.settle(ordinary)[0]:
         return None
     return Span(s, U, Basis(backend, frame, root.mT) if side else None), rho

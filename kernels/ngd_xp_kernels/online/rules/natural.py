@@ -71,7 +71,7 @@ def scratch(lesson: Lesson, pool: Floats) -> tuple[tuple[Own, Units], Floats]:
     T, pool = cut(pool, (spec.TABLES + 1, m, m))
     moments, pool = cut(pool, (m, spec.MOMENTS))
     coefficients, pool = cut(pool, (m, spec.MAX_TERMS + 2))
-    nodes, pool = cut(pool, (3, 32 * spec.ORDER))
+    nodes, pool = cut(pool, (tables.WORK_ROWS, 32 * spec.ORDER))
     units = Units(s, U, a[1:], a[0], T[0], T[1:], moments, coefficients, nodes)
     return (Own(basis, core, C, line, projected), units), pool
 
