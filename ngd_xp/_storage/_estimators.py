@@ -86,7 +86,7 @@ def _write_bars(writer: Writer, deferred: Deferred[ErrorBars] | None) -> Record 
         return None
     if bars is None:
         return None
-    state = {"_lag": None} | bars.__getstate__()
+    state: dict[str, Any] = {"_lag": None} | bars.__getstate__()
     state |= {"noise": state["noise"].tolist(), "_mass": float(state["_mass"])}
     return {key.lstrip("_"): write_value(writer, f"bars.{key}", state[key]) for key in _BARS}
 

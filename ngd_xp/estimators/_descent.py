@@ -75,7 +75,7 @@ class Descent:
         if problem.score is None:
             # A rise is a move too: the loss rises while the evidence rule raises the penalty.
             moved = len(self.losses) == 1 or abs(loss - self.losses[-2]) >= problem.tol
-            self.exact = problem.loss == "squared" and 2 * bare < problem.tol**2
+            self.exact = 2 * bare < problem.tol**2
             self.result, self.finished = result, self.exact or self._statistically_still()
         else:
             record, score = max(self.scores, default=-math.inf), problem.score(result.net)
