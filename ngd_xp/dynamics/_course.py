@@ -81,10 +81,12 @@ def _engine(state: Experiment, optimizer: Any, device: Backend) -> tuple[Drawn, 
         kinds.append(kind)
     memory = np.zeros((count, 0)) if rule.memory is None else device.read(rule.memory)
     basis = Basis(*state.basis) if state.basis else None
-    fits = state.memory is None or (state.rule, state.memory.shape) == (rule.name, memory.shape)
+    fits = state.memory is None or (
+        state.memory.shape == memory.shape and (state.rule == rule.name or not memory.size)
+    )
     if not fits or (basis and basis != Basis.of(rule, host.layout, teacher.layout.m, state.size)):
         raise ValueError(
-            f"optimizer must be of the record's kind, with its momentum, if any, and its refresh; "
+            "optimizer must be of the record's kind, with its momentum, if any, and its refresh; "
             f"got {optimizer!r}. To change those, simulate anew from record.student."
         )
     n, p = host.layout.n, host.layout.p
