@@ -105,6 +105,9 @@ bench-compare: asv-machine
 	$(BIN)/asv continuous --interleave-rounds --attribute rounds=$(ROUNDS) --factor $(FACTOR) \
 		$(ASV_OPTIONS) '$(call commit,$(BASE))' '$(call commit,$(HEAD))'
 
+# The solver and full-batch training. The online suites would double the time.
+dashboard: BENCH = ^(inverse|launches|memory|on_card.Targets|precision|startup|tables|training)
+
 # A commit that fails leaves a gap in the pages, and still fails the target.
 dashboard: .asv/package.json asv-machine
 	git rev-list --no-walk HEAD $$(awk '/^[0-9]/ {print $$2}' releases.txt | tail -n $(RELEASES)) \
