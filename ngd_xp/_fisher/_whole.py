@@ -50,7 +50,7 @@ class Whole(Core):
             'Use estimate_trace, estimate_logdet, extreme_eigenvalues, or method="auto" or "cg".',
         )
         dense, sizes = self._matrix.dense(), self._matrix.diagonal()
-        return Factor.of(self.backend, dense, sizes, self.damping, layout.n)
+        return Factor.of(self.backend, dense, sizes, self.damping)
 
     def model(self) -> LayerModel:
         backend, layout, core = self.backend, self.layout, self._white.whole()

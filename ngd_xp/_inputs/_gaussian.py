@@ -72,7 +72,7 @@ class Gaussian:
             return cls(mean, variances, L, 1 / L, 1 / variances, logdet, one, one, False)
         allowed, cov = rounding(pending, cov.dtype), symmetric(name, cov, pending)
         with np.errstate(all="ignore"):
-            factor = Factor.of(backend, cov[None, ...], variances[None, :], backend.zeros((1,)), 1)
+            factor = Factor.of(backend, cov[None, ...], variances[None, :], backend.zeros((1,)))
             low, high = factor.extremes()
         regular, sound, mild = pending.settle(
             factor.positive & (low >= SINGULAR * high),

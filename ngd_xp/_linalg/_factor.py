@@ -35,15 +35,9 @@ class Factor:
 
     @classmethod
     def of(
-        cls,
-        backend: Backend,
-        A: Array,
-        sizes: Array,
-        damping: Array,
-        block: int,
-        shift: float = 0.0,
+        cls, backend: Backend, A: Array, sizes: Array, damping: Array, *, shift: float = 0.0
     ) -> "Factor":
-        """Factor A + λI, `block` columns at a time. `sizes` is A's diagonal, or near it.
+        """Factor A + λI. `sizes` is A's diagonal, or near it.
 
         `shift` is added to the scaled diagonal. It is for preconditioners alone.
         """

@@ -71,7 +71,7 @@ def gram_of(backend: Backend, rows: Array) -> tuple[Array, Array, float]:
 def _from_gram(backend: Backend, rows: Array, gram: Array) -> tuple[Span, Array]:
     """The span by way of WᵀW, and the factor of accuracy that each unit loses that way."""
     squares = backend.diagonal(gram)
-    factor = Factor.of(backend, gram, squares, backend.zeros(rows.shape[:1]), rows.shape[1])
+    factor = Factor.of(backend, gram, squares, backend.zeros(rows.shape[:1]))
     root, usable = factor.root, factor.positive[:, None] & (squares > spec.SMALLEST_SQUARE)
     loss = backend.vecdot(root, root) * squares / backend.cast(usable)
     return Span(backend.xp.sqrt(squares), factor.L, Basis(backend, rows, root.mT)), loss

@@ -66,7 +66,7 @@ class DenseMetric:
         return lambda V: factor.solve(self.backend.cast(V)), status
 
     def rough_inverse(self, damping: Array, vectors: int) -> Product:
-        factor = Factor.of(self.backend, self.matrices, self.terms, damping, 1)
+        factor = Factor.of(self.backend, self.matrices, self.terms, damping)
         return lambda V: factor.solve(self.backend.cast(V))
 
 

@@ -17,8 +17,9 @@ _CHUNK_ROWS = 32
 _CHUNK_SECONDS = 2.0  # in one call, which ends with several copies of the weights
 _LEAST_WIDTH = 256  # of a table on which chunks beat array code
 # On a device, a run has one slow thread. That beats the launches of array code for an update of up
-# to so many of a CPU's seconds, if one call makes several. All three are estimates.
-_THREAD_SECONDS, _LEAST_UPDATES, _RUNS_AT_ONCE = 5e-5, 8, 10_000
+# to so many rows times weights, and of a CPU's seconds. These are estimates.
+_THREAD_WORK, _THREAD_SECONDS = 2**12, 5e-5
+_LEAST_UPDATES, _RUNS_AT_ONCE = 8, 10_000
 
 
 class Reached(NamedTuple):
@@ -162,10 +163,12 @@ def _chunked_seconds(rule: Rule, m: int) -> float:
 
 def _rows_pay(rule: Rule, net: Perceptron, rows: int, size: int) -> bool:
     """Whether the loop on the rows themselves beats array code."""
+    work = size * net.layout.n * net.layout.m
     if net.backend is NUMPY:
-        return size == 1 or size * net.layout.n * net.layout.m <= _BLAS_WORK
-    quick = seconds_of(rule, net.layout, size) <= _THREAD_SECONDS
-    return isinstance(net.backend, Compiled) and quick and rows >= _LEAST_UPDATES * size
+        return size == 1 or work <= _BLAS_WORK
+    quick = work <= _THREAD_WORK and seconds_of(rule, net.layout, size) <= _THREAD_SECONDS
+    usual = size == 1 or rows >= _LEAST_UPDATES * size  # each size has a kernel of its own
+    return isinstance(net.backend, Compiled) and quick and usual
 
 
 def _chunks_pay(rule: Rule, layout: Layout, size: int, direct: bool) -> bool:

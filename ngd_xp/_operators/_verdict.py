@@ -55,7 +55,7 @@ def judged_factor(
     """The factor of matrices + λI, for float64 (B, k, k) with no structure, and its status."""
     xp = backend.xp
     with np.errstate(all="ignore"):
-        factor = Factor.of(backend, matrices, sizes, damping, 1)
+        factor = Factor.of(backend, matrices, sizes, damping)
         low, high = factor.extremes()
         ratio = low / backend.at_least(high, 1.0)
 

@@ -150,7 +150,7 @@ class AdaptiveNaturalGradient(Online):
         Q = gain * (U @ R.mT)
         lengths = xp.linalg.diagonal(Q) * (-1 if self.first_order else 1)
         zeros = backend.zeros((M.shape[0],))
-        factor = Factor.of(backend, Q, 0 * lengths, zeros + 1, 1)
+        factor = Factor.of(backend, Q, 0 * lengths, zeros + 1)
         if not self.first_order:
             U = (factor.root.mT) @ U
         M = (M - abs(gain) * (U.mT @ U)) * (1 + epsilon if self.first_order else 1 / (1 - epsilon))

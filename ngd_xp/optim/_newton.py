@@ -141,7 +141,7 @@ def refitted(net: Perceptron, table: Table, damping: Array, ridge: Array) -> Per
         moments[:, :size, :] + pull * backend.eye(size),
         moments[:, size:, :] + pull * readout,
     )
-    readout = readout - Factor.of(backend, H, xp.linalg.diagonal(H), damping, 1).solve(gradient)
+    readout = readout - Factor.of(backend, H, xp.linalg.diagonal(H), damping).solve(gradient)
     net = net.with_parts(parts._replace(a=readout[..., :-1].mT, c=readout[..., -1]), net.dtype)
     net = net.with_flat(net.flat)  # laid out as a resumed run will have it, to round alike
     known = {"slope": slope, "hidden": hidden}

@@ -42,7 +42,7 @@ class Ridge:
         if self._columns is None:
             A, added = tangent.dense, diagonal
         A, self._added = A + added[:, None, :] * backend.eye(A.shape[-1]), added
-        self._factor = Factor.of(backend, A, xp.linalg.diagonal(A), 0 * added[:, 0], 1)
+        self._factor = Factor.of(backend, A, xp.linalg.diagonal(A), 0 * added[:, 0])
 
     def solve(self, V: Array) -> Array:
         if self._columns is None:

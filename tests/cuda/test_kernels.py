@@ -45,14 +45,14 @@ def test_a_batch_over_several_slices_and_a_short_grid(arrays, monkeypatch):
 
 @pytest.mark.real_blocks
 @pytest.mark.parametrize(
-    ("batch", "order", "block"),
-    [(3, 1, 1), (3, 31, 5), (2, 33, 4), (2, 76, 19), (32, 77, 77), (1, 77, 7), (2, 77, 7)],
-    ids=["scalar", "small tile", "large tile", "full tile", "global", "vendor", "vendor batch"],
+    ("batch", "order"),
+    [(3, 1), (3, 31), (2, 33), (2, 77), (32, 78), (1, 78), (2, 78)],
+    ids=["scalar", "one warp", "two warps", "full tile", "global", "vendor", "vendor batch"],
 )
-def test_factor_and_substitution(arrays, monkeypatch, batch, order, block):
+def test_factor_and_substitution(arrays, monkeypatch, batch, order):
     """In a batch of several, the last matrix is singular."""
-    monkeypatch.setattr("ngd_xp._backend._numpy._LAPACK_SIZE", 77)
-    monkeypatch.setattr("ngd_xp._backend._numpy._LAPACK_WORK", 35 * 77**2)
+    monkeypatch.setattr("ngd_xp._backend._numpy._LAPACK_SIZE", 78)
+    monkeypatch.setattr("ngd_xp._backend._numpy._LAPACK_WORK", 35 * 78**2)
     if arrays.name == "simulated" and batch == 32:  # the same kernel, at a size that simulates fast
         batch = 2
         monkeypatch.setattr("ngd_xp._backend._cuda._BUSY_BATCH", batch)
@@ -64,7 +64,7 @@ def test_factor_and_substitution(arrays, monkeypatch, batch, order, block):
     backend = backend_of(arrays.put(A))
     with backend.scope():
         ones, zeros = arrays.put(np.ones((batch, order))), arrays.put(np.zeros(batch))
-        factor = Factor.of(backend, arrays.put(A), ones, zeros, block)
+        factor = Factor.of(backend, arrays.put(A), ones, zeros)
         solved = arrays.get(factor.solve(arrays.put(V)))
     sound = np.arange(batch) < max(batch - 1, 1)
     assert_array_equal(arrays.get(factor.positive), sound)

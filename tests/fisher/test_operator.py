@@ -64,7 +64,12 @@ def test_samples_have_the_operator_as_covariance(arrays, case):
     """Draws are a linear map of the generator's normals, so the map can be checked exactly."""
     _, G, dense = case
     k = 3 * dense.shape[-1]
-    white = np.random.default_rng(5).standard_normal((*dense.shape[:-2], k, dense.shape[-1]))
+    rng, shape = np.random.default_rng(5), (*dense.shape[:-2], k, dense.shape[-1])
+    if arrays.name in ("simulated", "cupy"):  # a device makes its own
+        with G.backend.scope():
+            white = arrays.get(G.backend.normal(rng, shape, G.dtype))
+    else:
+        white = rng.standard_normal(shape)
     draws = arrays.get(G.sample(k, rng=5))
     root = np.linalg.pinv(white) @ draws
     assert_close(white @ root, draws)

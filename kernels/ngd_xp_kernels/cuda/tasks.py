@@ -14,7 +14,7 @@ from .launch import Array
 def combine(team: None, index: int, arguments: Any) -> None:
     """An entry of KV + Y·frame followed by `tail`. K and the frame are shared by the vectors."""
     K, V, Y, frame, tail, out = arguments
-    (m, n), (row, at) = frame.shape[1:], divmod(index, out.shape[2])
+    (m, n), (row, at) = V.shape[2:], divmod(index, out.shape[2])
     (net, k), (i, x) = divmod(row, out.shape[1]), divmod(at, n)
     if i < m:
         out[net, k, at] = dot(K[net, i], V[net, k, :, x]) + dot(Y[net, k, i], frame[net, :, x])

@@ -23,7 +23,7 @@ def _gram_factor(backend: Backend, rows: Array) -> Factor | None:
     with np.errstate(all="ignore"):
         gram = backend.inner(rows, rows)
         squares = backend.diagonal(gram)
-        factor = Factor.of(backend, gram, squares, backend.zeros(rows.shape[:1]), 1)
+        factor = Factor.of(backend, gram, squares, backend.zeros(rows.shape[:1]))
         loss = backend.vecdot(factor.root, factor.root) * squares
     usable = factor.positive[:, None] & (squares > 1e-200) & (loss < _GRAM_LOSS)
     return factor if backend.holds(usable) else None
@@ -86,7 +86,7 @@ class Complement:
         H = _weighted_grams(backend, B.mT, h)
         sizes = xp.reshape(xp.linalg.diagonal(H), (count * rows, r))
         H = xp.reshape(H, (count * rows, r, r))
-        factor = Factor.of(backend, H, sizes, backend.zeros((count * rows,)), 1)
+        factor = Factor.of(backend, H, sizes, backend.zeros((count * rows,)))
         self._root, self._inverse = (xp.reshape(x, shape) for x in (factor.root, factor.inverse))
         self._logdet = xp.reshape(factor.logdet(), (count, rows))
         loss = xp.linalg.diagonal(factor.inverse) * sizes

@@ -43,7 +43,7 @@ class Reduced(Core):
         pending.require(each < 1e200, lambda: "damping is too large for this cov. Lower it.")
         self.most = xp.max(excess, axis=-1)  # the greatest ε
         (even,) = pending.settle(excess == 0)
-        self.outside = Factor.of(backend, core.C, core.across, self.least, 1)
+        self.outside = Factor.of(backend, core.C, core.across, self.least)
         axes = Axes.of(self.outside)
         gamma = axes.squares
         typical = xp.exp(xp.mean(xp.log(gamma), axis=-1, keepdims=True))
@@ -136,7 +136,7 @@ class Reduced(Core):
         backend, layout, fold = self.backend, self.layout, self._embed.transposed
         dense = fold(fold(self.entries.dense_core()).mT)
         dense += self._damped(backend.xp.broadcast_to(backend.eye(layout.d), dense.shape))
-        return Factor.of(backend, dense, self.sizes, backend.zeros((layout.count,)), layout.n)
+        return Factor.of(backend, dense, self.sizes, backend.zeros((layout.count,)))
 
     def model(self) -> LayerModel:
         return LayerModel(self.own_entries, self.damping, self.least + self.median)

@@ -26,13 +26,13 @@ class CrowdedModel:
     def __init__(self, core: Entries, damping: Array) -> None:
         backend, xp, none = core.backend, core.backend.xp, core.backend.xp.zeros_like(damping)
         gram = core.block("a", "a")
-        root = Factor.of(backend, gram, backend.diagonal(gram), none, 1, _SHIFT).root
+        root = Factor.of(backend, gram, backend.diagonal(gram), none, shift=_SHIFT).root
         F = xp.concat([core.block(part, "a") @ root for part in core.layout.trained], axis=1)
         left = backend.at_least(core.diagonal() - backend.vecdot(F, F), 0.0)
         scale = backend.unit_scale(left + _SHIFT * core.sizes + damping[:, None])
         F *= scale[..., None]
         gram = F.mT @ F
-        self._inner = Factor.of(backend, gram, backend.diagonal(gram), none + 1, 1, _SHIFT / 100)
+        self._inner = Factor.of(backend, gram, backend.diagonal(gram), none + 1, shift=_SHIFT / 100)
         self._F, self._scale = F, scale[:, None, :]
 
     def __call__(self, V: Array) -> Array:

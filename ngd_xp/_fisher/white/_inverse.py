@@ -46,11 +46,11 @@ class DampedCore(Core):
             pending.require(self.outside.scale < _FLOAT32_SCALE, lambda: _OVERFLOW)
 
     def factor_outside(self) -> Factor:
-        return Factor.of(self.backend, self._entries.C, self._entries.across, self.damping, 1)
+        return Factor.of(self.backend, self._entries.C, self._entries.across, self.damping)
 
     def factor(self) -> Factor:
         dense, sizes = self._entries.dense_core(), self._entries.sizes
-        return Factor.of(self.backend, dense, sizes, self.damping, self.layout.n)
+        return Factor.of(self.backend, dense, sizes, self.damping)
 
     def times(self, V: Array) -> Array:
         product = self._entries.times(V)

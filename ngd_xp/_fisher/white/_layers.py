@@ -49,7 +49,7 @@ class _Layer:
     ) -> None:
         xp, self._rotation = backend.xp, rotation
         folded = _FOLDED * xp.min(damping, axis=-1) / backend.at_least(xp.max(squares), 1e-100)
-        factor = Factor.of(backend, high, sizes, folded, 1, _SHIFT)
+        factor = Factor.of(backend, high, sizes, folded, shift=_SHIFT)
         gamma, turn = backend.decompose(xp.linalg.eigh, factor.root.mT @ factor.root)
         self._axes = (factor.root @ turn)[:, None, ...]
         self._dual = ((factor.L / factor.scale[..., None]) @ turn)[:, None, ...]
@@ -84,7 +84,7 @@ class _Layer:
 def _pencil(backend: Backend, A: Array, B: Array) -> tuple[Array, Array, Array]:
     """Axes in which I + A is the identity and B is diagonal, that diagonal, and log det(I + A)."""
     A = A + backend.eye(A.shape[-1])
-    factor = Factor.of(backend, A, backend.diagonal(A), backend.zeros(A.shape[:1]), 1)
+    factor = Factor.of(backend, A, backend.diagonal(A), backend.zeros(A.shape[:1]))
     values, turn = backend.decompose(backend.xp.linalg.eigh, factor.root.mT @ B @ factor.root)
     return factor.root @ turn, values, factor.logdet()
 
@@ -269,7 +269,7 @@ class LayerModel:
         whole = xp.reshape(whole, (layout.count * layout.m, q, q))
         high = whole - (1 - _OWN_LOW) * xp.reshape(gain * (low @ low.mT), whole.shape)
         none = backend.zeros(whole.shape[:1])
-        factor = Factor.of(backend, high, backend.diagonal(whole), none, 1, _OWN_SHIFT)
+        factor = Factor.of(backend, high, backend.diagonal(whole), none, shift=_OWN_SHIFT)
         inverse = xp.reshape(factor.inverse, (layout.count, 1, layout.m, q, q))
         moves = {part: x[:, None, ...] for part, x in moves.items()}
         return moves, low[:, None, ..., 0], low[:, None, ..., 1], inverse

@@ -42,7 +42,7 @@ class _Radial(Entries):
 
 def _factor(backend: Backend, A: Array, sizes: Array, damping: Array) -> Factor:
     for shift in _SHIFTS:
-        factor = Factor.of(backend, A, sizes, damping, 1, shift)
+        factor = Factor.of(backend, A, sizes, damping, shift=shift)
         if backend.holds(factor.positive):
             break
     return factor
@@ -98,7 +98,7 @@ class Preconditioner:
 
     def radial_block(self, damping: Array) -> Factor:
         """The core's own block of the radial parameters, with no model in it."""
-        return Factor.of(self.backend, self.radial.dense(), self.radial.sizes, damping, 1)
+        return Factor.of(self.backend, self.radial.dense(), self.radial.sizes, damping)
 
     def _eliminate_turns(self, damping: Array) -> Array:
         """Set up the moves across each wᵢ. Return what removing them adds to the radial block."""
