@@ -97,10 +97,8 @@ class ConjugateGradients:
         zero = xp.zeros_like(least)
         energy, weights = zero + 1, self.scale[:, None, :] ** -2
         for step in range(max_steps):
-            if step % backend.steps_a_read == 0:
-                active = active & (relative(R) > goal) if step else active
-                if backend.holds(~active):
-                    return X, step, least
+            if step % backend.steps_a_read == 0 and backend.holds(~active):
+                return X, step, least
             Z = self.precondition(R)
             previous, energy = energy, backend.vecdot(R, Z)
             P *= xp.where(active, energy / previous, zero)[..., None]
@@ -113,6 +111,7 @@ class ConjugateGradients:
             distance = xp.where(active, energy / curvature, zero)[..., None]
             X += distance * P
             R = R - distance * Q
+            active = active & (relative(R) > goal)
         return X, max_steps, least
 
 

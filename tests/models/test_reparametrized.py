@@ -162,10 +162,11 @@ def test_a_dense_matrix_is_damped_and_scaled_before_it_is_judged():
 def test_each_network_of_a_batch_has_its_own_status(arrays, dense):
     angles = np.array([[0.3, 2.0], [1.0, 1.0]])
     model, v = Angles(arrays.put(angles)), np.ones((2, 1, 2 if dense else 4))
-    metric = metric_of(model if dense else model.net)
-    solve, status = metric.inverse(arrays.put(np.zeros(2)), 1)
-    assert status.codes.tolist() == [Code.SOUND, Code.SINGULAR]
-    assert_close(arrays.get(metric.times(solve(arrays.put(v))))[0], v[0])
+    with model.backend.scope():
+        metric = metric_of(model if dense else model.net)
+        solve, status = metric.inverse(arrays.put(np.zeros(2)), 1)
+        assert status.codes.tolist() == [Code.SOUND, Code.SINGULAR]
+        assert_close(arrays.get(metric.times(solve(arrays.put(v))))[0], v[0])
 
 
 def test_a_network_out_of_range_is_named():
