@@ -1,6 +1,7 @@
 """A Gaussian input x = μ + Lu with u ~ N(0, I): its checks, and the change to white parameters."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from .._checks import Pending, as_floats, check_size
 from .._linalg import DOUBTFUL, SINGULAR, Axes, Factor
 from .._network import Parts, Perceptron
 from ._affine import Affine, Change
+from ._recent import Recent
 from ._semidefinite import rounding, semidefinite_root, symmetric
 
 _MILD = 1e-4  # from this reciprocal condition on, a plain eigendecomposition is accurate enough
 _RANGE_FLOAT64, _RANGE_FLOAT32 = 1e60, 1e24  # of a variance or a squared mean
+_DECOMPOSED: "Recent[Gaussian]" = Recent()
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,9 @@ class Gaussian:
                 f"{limit**0.5:g}. Rescale the inputs."
             ),
         )
-        off_diagonal = [(cov == 0) | (backend.eye(n) > 0)] if cov.ndim == 2 else []
-        centred, all_vary, *uncorrelated = pending.settle(mean == 0, varies, *off_diagonal)
+        count = xp.count_nonzero
+        diagonal = [count(cov != 0) == count(variances)] if cov.ndim == 2 else []
+        centred, all_vary, *uncorrelated = pending.settle(mean == 0, varies, *diagonal)
         mean, one, kept = None if centred else mean, backend.zeros(()) + 1, backend.cast(varies)
         if all(uncorrelated):
             L = xp.sqrt(variances)
@@ -70,25 +74,35 @@ class Gaussian:
                 return cls(mean, kept * variances, kept * L)
             logdet = xp.sum(xp.log(variances))
             return cls(mean, variances, L, 1 / L, 1 / variances, logdet, one, one, False)
+        make = functools.partial(cls._correlated, name, cov, variances, varies, pending)
+        label = xp.where(varies, variances, -one)
+        return replace(_DECOMPOSED.get(cov, label, make, pending), mean=mean)
+
+    @classmethod
+    def _correlated(
+        cls, name: str, cov: Array, variances: Array, varies: Array, pending: Pending
+    ) -> "Gaussian":
+        """With a mean of zero, in O(n³)."""
+        backend, xp = pending.backend, pending.backend.xp
         allowed, cov = rounding(pending, cov.dtype), symmetric(name, cov, pending)
         with np.errstate(all="ignore"):
             factor = Factor.of(backend, cov[None, ...], variances[None, :], backend.zeros((1,)))
             low, high = factor.extremes()
         regular, sound, mild = pending.settle(
-            factor.positive & (low >= SINGULAR * high),
+            factor.positive & (low >= SINGULAR * high) & varies,
             low >= DOUBTFUL * high,
             low * xp.min(variances) >= _MILD * high * xp.max(variances),
         )
-        if not (regular and all_vary):
-            L = kept[:, None] * semidefinite_root(name, cov, allowed, pending)
-            return cls(mean, backend.vecdot(L, L), L)
+        if not regular:
+            L = backend.cast(varies)[:, None] * semidefinite_root(name, cov, allowed, pending)
+            return cls(None, backend.vecdot(L, L), L)
         if mild:
             values, vectors = (x[0, ...] for x in backend.decompose(xp.linalg.eigh, cov[None, ...]))
             P, inverse, metric = vectors * values**-0.5, (vectors * values**0.5).mT, 1 / values
         else:
             P, inverse, metric = (x[0, ...] for x in Axes.of(factor))
         losses = (high / low)[0], xp.sqrt(xp.max(metric) / xp.min(metric))
-        return cls(mean, variances, inverse.mT, P.mT, metric, factor.logdet(), *losses, not sound)
+        return cls(None, variances, inverse.mT, P.mT, metric, factor.logdet(), *losses, not sound)
 
     @property
     def singular(self) -> bool:

@@ -6,7 +6,10 @@ import numpy as np
 
 from .._backend import Array
 from .._checks import Pending, as_floats
+from ._recent import Recent
 from ._semidefinite import rounding, semidefinite_root, symmetric
+
+_DECOMPOSED: Recent[tuple[Array, Array]] = Recent()
 
 
 def noise_axes(precision: Any, p: int, pending: Pending) -> tuple[Array, Array]:
@@ -18,6 +21,12 @@ def noise_axes(precision: Any, p: int, pending: Pending) -> tuple[Array, Array]:
             f"{name} must have shape {(p, p)}, with a row for each output; got shape "
             f"{tuple(precision.shape)}. For independent noise pass noise_std."
         )
+    label = backend.diagonal(precision)
+    return _DECOMPOSED.get(precision, label, lambda: _axes(name, precision, pending), pending)
+
+
+def _axes(name: str, precision: Array, pending: Pending) -> tuple[Array, Array]:
+    backend, xp = pending.backend, pending.backend.xp
     allowed = rounding(pending, precision.dtype)
     root = semidefinite_root(name, symmetric(name, precision, pending), allowed, pending)
     Q, roots, _ = (x[0, ...] for x in backend.decompose(xp.linalg.svd, root[None, ...]))

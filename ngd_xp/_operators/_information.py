@@ -22,7 +22,7 @@ from .._status import Cause, Status
 from ._method import Method
 from ._operator import Operator, export
 from ._spectrum import Pairs, inverse_pairs, matrix_pairs
-from ._system import Covariance
+from ._system import Covariance, System
 from ._verdict import judge
 
 _EXPECTED_VECTORS = 32  # an inverse is asked for so that it can be used many times
@@ -48,6 +48,12 @@ class Information(Covariance, Protocol):
     @abstractmethod
     def kronecker(self, part: str, bias: bool) -> tuple[Array, Array]:
         """K-FAC's factors for "W" or "a": (B, m, m) for the units, and one for the whole batch."""
+
+    def solver(
+        self, damping: Array, method: Method, vectors: int, pending: Pending
+    ) -> tuple[System, Status]:
+        """As `damped`, for a caller that wants only products."""
+        return self.damped(damping, method, vectors, pending)
 
     def inverse(
         self,
@@ -343,4 +349,7 @@ class Fisher(_Semidefinite):
         pending = Pending(self.backend)
         v = self._check_vectors(v, pending)
         chosen, vectors = Method.checked(method, tol, max_steps), self._count_vectors(v)
-        return self._product(self._system.inverse(damping, chosen, vectors, pending), v)
+        damping = as_positive("damping", damping, pending, self.layout.batch, "network", zero=True)
+        inverse, status = self._system.solver(damping, chosen, vectors, pending)
+        status.report(self.layout, damping_to="solve or inverse")
+        return self._product(inverse, v)

@@ -283,3 +283,12 @@ def test_dask_vectors_work_and_dask_weights_are_refused():
     assert_close(G.solve(da.from_array(v, chunks=3), 0.1).compute(), G.solve(v, 0.1))
     with pytest.raises(TypeError, match="mean and cov need W in memory"):
         ngd.fisher(ngd.Perceptron(da.from_array(W, chunks=2)), cov=2.0)
+
+
+@pytest.mark.parametrize("spread", [1.0, 4.0, 1e4, 1e12])
+def test_a_damped_solve_for_many_units_meets_the_equations(spread):
+    rng, (n, m) = np.random.default_rng(0), (60, 48)
+    net = ngd.Perceptron(rng.normal(size=(2, n, m)) / n**0.5, activation="relu")
+    G = ngd.fisher(net, mean=rng.normal(size=n) / 9, cov=spread ** -np.linspace(0, 0.5, n))
+    x, damping = rng.normal(size=(2, n * m)), np.array([0.01, 0.3])
+    assert_allclose(G.solve(G @ x + damping[:, None] * x, damping), x, rtol=0, atol=1e-10)

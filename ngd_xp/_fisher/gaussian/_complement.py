@@ -14,6 +14,8 @@ from ..._linalg import Axes, Factor
 
 _ENTRIES_AT_ONCE = 2**16  # so that a temporary stays in cache
 _GRAM_LOSS = 100.0  # the most that a factor taken from AAᵀ may magnify rounding by
+_SEPARATION_LOSS = 4.0  # the same, for h as a sum of terms
+_FEWEST_AXES = 40  # with fewer, such terms save nothing
 
 
 def _gram_factor(backend: Backend, rows: Array) -> Factor | None:
@@ -57,33 +59,75 @@ def graded_basis(backend: Backend, rows: Array, h: Array, pull: Array) -> tuple[
     return basis.mT, rotation(backend.qr(stacked)[1])[1].mT
 
 
+def _separated(gamma: Array, excess: Array) -> tuple[Array, Array] | None:
+    """(B, m, q) and (B, q, n) whose product meets each entry of h to rounding, if q is small.
+
+    h is a Cauchy matrix, so each step of Gaussian elimination leaves hₖⱼ·uₖvⱼ with u and v in
+    closed form. The pivots are where those are greatest.
+    """
+    u, v, left, right, growth = np.ones_like(gamma), np.ones_like(excess), [], [], 1.0
+    k, j = gamma.argmax(axis=1), excess.argmin(axis=1)
+    each = np.arange(len(gamma))
+    for _ in range(gamma.shape[1] // 2):
+        pivot_gamma, pivot_excess = gamma[each, k, None], excess[each, j, None]
+        u, v = u / (1 + gamma * pivot_excess), v / (1 + pivot_gamma * excess)
+        left.append(u * (1 + pivot_gamma * pivot_excess))
+        right.append(v)
+        u, v = u * (pivot_gamma - gamma), v * (excess - pivot_excess)
+        k, j = np.abs(u).argmax(axis=1), np.abs(v).argmax(axis=1)
+        size = np.abs(u[each, k, None]) + 1e-300
+        u, v = u / size, v * size
+        error = np.abs(v[each, j]).max(initial=0.0)
+        if not (growth := growth + error) < _SEPARATION_LOSS:
+            break
+        if error < 2.0**-53:
+            return np.stack(left, axis=2), np.stack(right, axis=1)
+    return None
+
+
 def _weighted_grams(backend: Backend, basis: Array, h: Array) -> Array:
-    """basis·diag(hₖ)·basisᵀ for each row of h. A row of the results' triangles is one product."""
+    """basis·diag(hₖ)·basisᵀ for each row of h. For many, one product gives a row of them all."""
     (count, r, n), xp = basis.shape, backend.xp
-    if h.shape[1] == 1:
-        return ((basis * h) @ basis.mT)[:, None, ...]
     H = backend.zeros((count, h.shape[1], r, r))
     for some in slabs(n, max(1024, _ENTRIES_AT_ONCE // r) if backend is NUMPY else n):
         part, weights = basis[..., some], h[..., some]
-        for i in range(r):
-            H[:, :, i, i:] += weights @ (part[:, i:, :] * part[:, i : i + 1, :]).mT
-    return H + xp.triu(H, k=1).mT
+        if h.shape[1] <= max(1, r // 4):
+            for k in range(h.shape[1]):
+                H[:, k, ...] += (part * weights[:, k : k + 1, :]) @ part.mT
+        else:
+            for i in range(r):
+                H[:, :, i, i:] += weights @ (part[:, i:, :] * part[:, i : i + 1, :]).mT
+    return xp.triu(H) + xp.triu(H, k=1).mT
 
 
 class Complement:
-    """For the basis `B`, (B, n, r), and `h`, (B, m, n). One row of h serves if all are equal.
+    """For the basis `B`, (B, n, r), and `excess`, (B, n), which is None if it is zero.
 
     Weights are (B, k, m, n), and their coordinates in the basis BR are (B, k, m, r). Free weights
     are along the axes, and have no part in the span.
     """
 
-    def __init__(self, backend: Backend, axes: Axes, B: Array, R: Array, h: Array) -> None:
+    def __init__(self, backend: Backend, axes: Axes, B: Array, R: Array, excess: Array) -> None:
+        if excess is None:  # one row of h serves
+            h = backend.full((B.shape[0], 1, B.shape[1]), 1.0)
+        else:
+            h = axes.squares[..., None] * excess[:, None, :]
+            h += 1
+            h **= -1
         self._R = R[:, None, ...]
         self.backend, self.axes, self.B, self.h = backend, axes, B, h
         xp, (count, rows), r = backend.xp, h.shape[:2], B.shape[-1]
         shape = (count, rows, r, r)
         check_size("The damping for these inputs", shape, "Use fewer units or a smaller batch.")
-        H = _weighted_grams(backend, B.mT, h)
+        if (
+            backend is NUMPY
+            and rows >= _FEWEST_AXES
+            and (terms := _separated(axes.squares, excess))
+        ):
+            H = terms[0] @ backend.ravel(_weighted_grams(backend, B.mT, terms[1]))
+            H = backend.unravel(H, r, r)
+        else:
+            H = _weighted_grams(backend, B.mT, h)
         sizes = xp.reshape(xp.linalg.diagonal(H), (count * rows, r))
         H = xp.reshape(H, (count * rows, r, r))
         factor = Factor.of(backend, H, sizes, backend.zeros((count * rows,)))
@@ -116,7 +160,9 @@ class Complement:
         B, h = self.B[:, None, ...], self.h[:, None, ...]
         V = self.axes.P.mT[:, None, ...] @ V
         forces = self.by_axis((h * V) @ B, self._inverse)
-        return self.off_axes(forces @ self._R), h * (V - forces @ B.mT)
+        V -= forces @ B.mT
+        V *= h
+        return self.off_axes(forces @ self._R), V
 
     def draw(self, V: Array) -> tuple[Array, Array]:
         """Part draws from N(0, I) into such draws on the span, and draws that `lift` makes free."""
@@ -126,8 +172,11 @@ class Complement:
     def lift(self, Y: Array, free: Array = None) -> Array:
         """The weights whose coordinates are Y. Whatever `free` has in the span is removed."""
         B, h, Y = self.B[:, None, ...], self.h[:, None, ...], self.unrotated(Y)
-        X = h * (self.by_axis(Y if free is None else Y - free @ B, self._inverse) @ B.mT)
-        return self.axes.P[:, None, ...] @ (X if free is None else X + free)
+        X = self.by_axis(Y if free is None else Y - free @ B, self._inverse) @ B.mT
+        X *= h
+        if free is not None:
+            X += free
+        return self.axes.P[:, None, ...] @ X
 
     def logdet(self) -> Array:
         """What ε adds to the logarithm of the eliminated block's determinant."""

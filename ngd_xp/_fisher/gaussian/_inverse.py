@@ -1,8 +1,9 @@
 """(G + λI)⁻¹ for a Gaussian input: reduce, solve what is left by either method, and lift."""
 
 from ..._backend import Array
-from ..._inputs import Affine, Gaussian
+from ..._inputs import Affine, Change, Gaussian
 from ..._linalg import Outcome, Probing
+from ..._network import Perceptron
 from ..._operators import Covariance, Iteration, Solver, System, in_memory, judge_losses, row_slabs
 from ..._status import Cause
 from ._reduced import Reduced
@@ -11,6 +12,21 @@ _MARGIN = 0.1  # by which a further pass aims below the tolerance
 _CANCELLED = Cause(
     "mean dwarfs an input's spread, so a variance is lost to rounding", ("centre the inputs",)
 )
+
+
+class Unwhitened(System):
+    """G⁻¹ = T⁻¹G̃⁻¹T⁻ᵀ, where G̃⁻¹ is `white`."""
+
+    def __init__(self, net: Perceptron, inputs: Gaussian, white: System) -> None:
+        self.net, self._white = net, white
+        shift = None if inputs.mean is None else -inputs.centre
+        self._undo = Change(Affine(net.backend, shift, inputs.L_inverse), net.layout, net.layout)
+
+    def _solve(self, V: Array) -> Array:
+        return self._undo(self._white.times(self._undo.transposed(V)))
+
+    def times(self, V: Array) -> Array:
+        return in_memory(self.backend, self._solve, V)
 
 
 class GaussianInverse(Covariance):

@@ -9,14 +9,15 @@ from ..._operators import (
     Information,
     Method,
     Solver,
+    System,
     in_memory,
     judge_losses,
     many_outputs,
 )
-from ..._status import Cause, Status
+from ..._status import SOUND, Cause, Status
 from .._whole import Whole
 from ..white import White, survey
-from ._inverse import GaussianInverse
+from ._inverse import GaussianInverse, Unwhitened
 from ._reduced import Reduced
 
 _FEW_INPUTS = 8  # a unit: up to there, the span is no small part of the whole
@@ -105,6 +106,17 @@ class GaussianMatrix(Information):
         # Unequal damping takes an r×r matrix for each unit, and suits the model by layers.
         cheap = not many_outputs(layout) and fits((core.count, core.m, core.n, core.n))
         return cheap or backend.holds(damping[:, None] * (inputs.metric - inputs.metric[0]) == 0)
+
+    def solver(
+        self, damping: Array, method: Method, vectors: int, pending: Pending
+    ) -> tuple[System, Status]:
+        """Undamped, the white inverse serves if T is square. Any doubt is left to `damped`."""
+        inputs, square = self._inputs, self._change.target.d == self.layout.d
+        if square and not inputs.doubtful and not method.tol and pending.settle(damping == 0)[0]:
+            white, status = self._white.damped(damping, method, vectors, pending)
+            if status is SOUND:
+                return Unwhitened(self.net, inputs, white), status
+        return self.damped(damping, method, vectors, pending)
 
     def damped(
         self, damping: Array, method: Method, vectors: int, pending: Pending | None

@@ -58,10 +58,7 @@ class Reduced(Core):
             rows = xp.concat([centre[:, None, :], rows], axis=1)
             pull = xp.sqrt(xp.max(gain, axis=-1, keepdims=True)) * centre
         B, R = graded_basis(backend, rows, None if even else 1 / (1 + typical * excess), pull)
-        h = (typical if even else gamma)[..., None] * excess[:, None, :]
-        h += 1
-        h **= -1
-        self.complement = Complement(backend, axes, B, R, h)
+        self.complement = Complement(backend, axes, B, R, None if even else excess)
 
         self.entries = core.along(core.U @ B @ R)
         self.layout = layout = layout.with_inputs(B.shape[-1])
