@@ -80,6 +80,31 @@ class Laws(Timed):
         self.call()
 
 
+class OverWhite:
+    """Building the matrix and one solve, over the same for white inputs. The law is not new."""
+
+    params = (["variances", "full"], [0.0, 1e-3], [8, 64], [100, 1000])
+    param_names = ("cov", "damping", "m", "n")
+    timeout = Timed.timeout
+
+    def setup(self, cov, damping, m, n):
+        offered(ngd, "Estimate")
+        rng = np.random.default_rng(0)
+        self.net, rows = ngd.Perceptron.random(n, m, rng=0), rng.standard_normal((n, 3 * n))
+        cov = rows @ rows.T / (3 * n) if cov == "full" else rng.uniform(0.5, 2, n)
+        self.law = {"mean": rng.standard_normal(n) / 3, "cov": cov}
+        self.g = rng.standard_normal(len(self.net.parameters))
+
+    def track_solve(self, cov, damping, m, n):
+        def seconds(**law):
+            return _seconds(lambda: ngd.fisher(self.net, **law).solve(self.g, damping))
+
+        white, coloured = np.min([(seconds(), seconds(**self.law)) for _ in range(5)], axis=0)
+        return coloured / white
+
+    track_solve.unit = "white solves"
+
+
 class Wide(Timed):
     """As many inputs as units. The first two are of the damped inverse."""
 

@@ -36,9 +36,9 @@ def _information(
     if precision is None:
         return _for_inputs(net, noise_std, mean, cov, weights, pending)
     pending.require(noise_std == 1, lambda: "Pass noise_std or noise_precision, but not both.")
-    Q, noise_std = noise_axes(precision, net.layout.p, pending)
+    Q, noise_std, condition = noise_axes(precision, net.layout.p, pending)
     inner = _for_inputs(turned(net, Q), noise_std, mean, cov, weights, pending)
-    return RotatedMatrix(net, inner, Q, noise_std)
+    return RotatedMatrix(net, inner, Q, noise_std, condition)
 
 
 @on_device

@@ -8,7 +8,7 @@ from .._backend import Array
 from .._checks import Pending
 from .._linalg import Probing
 from .._network import Parts, Perceptron
-from .._operators import Covariance, Information, Method, require_damping
+from .._operators import Covariance, Information, Method, judge_rounded, require_damping
 from .._status import Cause, Status
 
 _BLIND = Cause("noise_precision is singular, so some change of a or c has no effect")
@@ -80,11 +80,14 @@ class Rotated(Covariance):
 
 class RotatedMatrix(Rotated, Information):
     _inner: Information
+    _condition: Array = None  # of a Λ that was given in float32
     logdet, estimate_logdet = Information.logdet, Information.estimate_logdet
 
-    def __init__(self, net: Perceptron, inner: Information, Q: Array, noise_std: Array) -> None:
+    def __init__(
+        self, net: Perceptron, inner: Information, Q: Array, noise_std: Array, condition: Array
+    ) -> None:
         super().__init__(net, inner, Q)
-        self._noise_std = noise_std
+        self._noise_std, self._condition = noise_std, condition
 
     def diagonal(self) -> Array:
         """Within a unit's a, and within c, the inner matrix is diagonal."""
@@ -95,7 +98,8 @@ class RotatedMatrix(Rotated, Information):
         return units, self._Q @ columns @ self._Q.mT if part == "a" else columns
 
     def on(self, net: Perceptron) -> "RotatedMatrix":
-        return RotatedMatrix(net, self._inner.on(turned(net, self._Q)), self._Q, self._noise_std)
+        inner = self._inner.on(turned(net, self._Q))
+        return RotatedMatrix(net, inner, self._Q, self._noise_std, self._condition)
 
     def _blind(self) -> Cause | None:
         return None if self.backend.holds(self.backend.xp.isfinite(self._noise_std)) else _BLIND
@@ -103,7 +107,12 @@ class RotatedMatrix(Rotated, Information):
     def damped(
         self, damping: Array, method: Method, vectors: int, pending: Pending | None
     ) -> tuple[Covariance, Status]:
-        if pending and {"a", "c"} & set(self.layout.trained):
+        judged = pending and {"a", "c"} & set(self.layout.trained)
+        if pending and judged:
             require_damping(self, damping, pending, self._blind)
         inverse, status = self._inner.damped(damping, method, vectors, pending)
+        if judged:
+            status = judge_rounded(
+                self.backend, "noise_precision", self._condition, damping, status
+            )
         return Rotated(self.net, inverse, self._Q), status

@@ -6,7 +6,15 @@ from .._backend import Array
 from .._checks import Pending, check_size
 from .._inputs import Gaussian
 from .._linalg import DOUBTFUL, ConjugateGradients, Factor, greatest_eigenvalue, probe
-from .._operators import Core, Information, Iteration, Method, Solver, require_damping
+from .._operators import (
+    Core,
+    Information,
+    Iteration,
+    Method,
+    Solver,
+    judge_rounded,
+    require_damping,
+)
 from .._status import Cause, Status
 from .white import Coloured, LayerModel, White, WhiteInverse, explain
 
@@ -28,7 +36,10 @@ class Whole(Core):
         if pending and self._inputs.singular and "W" in self.layout.trained:
             require_damping(self._matrix, self.damping, pending, self._idle_inputs)
         solver = Solver(self, method, pending)
-        return WhiteInverse(self._matrix.net, None, solver), solver.prepare(vectors)
+        status, condition = solver.prepare(vectors), self._inputs.rounded_condition
+        if "W" in self.layout.trained:
+            status = judge_rounded(self.backend, "cov", condition, self.damping, status)
+        return WhiteInverse(self._matrix.net, None, solver), status
 
     def _idle_inputs(self) -> Cause | None:
         found = self._inputs.dependent(self.backend, constant="b" in self.layout.trained)

@@ -36,6 +36,7 @@ class Gaussian:
     collinearity: Array = None
     spread: Array = None
     doubtful: bool = True  # whether it is singular, or nearly so
+    single: bool = False  # whether the correlations were given in float32
 
     @classmethod
     def checked(
@@ -65,7 +66,7 @@ class Gaussian:
             ),
         )
         count = xp.count_nonzero
-        diagonal = [count(cov != 0) == count(variances)] if cov.ndim == 2 else []
+        diagonal = [xp.asarray(count(cov != 0) == count(variances))] if cov.ndim == 2 else []
         centred, all_vary, *uncorrelated = pending.settle(mean == 0, varies, *diagonal)
         mean, one, kept = None if centred else mean, backend.zeros(()) + 1, backend.cast(varies)
         if all(uncorrelated):
@@ -76,7 +77,8 @@ class Gaussian:
             return cls(mean, variances, L, 1 / L, 1 / variances, logdet, one, one, False)
         make = functools.partial(cls._correlated, name, cov, variances, varies, pending)
         label = xp.where(varies, variances, -one)
-        return replace(_DECOMPOSED.get(cov, label, make, pending), mean=mean)
+        law = _DECOMPOSED.get(cov, label, make, pending)
+        return replace(law, mean=mean, single=cov.dtype == xp.float32)
 
     @classmethod
     def _correlated(
@@ -107,6 +109,11 @@ class Gaussian:
     @property
     def singular(self) -> bool:
         return self.L_inverse is None
+
+    @property
+    def rounded_condition(self) -> Array:
+        """The condition of regular correlations that were given in float32, or else None."""
+        return self.collinearity if self.single else None
 
     def root(self, backend: Backend) -> Array:
         """A new matrix R, (n + 1, n + 1), with (x, 1) = R·(u, 1)."""

@@ -1,6 +1,6 @@
 """A mixture of Gaussian inputs: its checks, and the one Gaussian with the same two moments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._backend import Array
@@ -61,4 +61,5 @@ class Mixture:
             root = law.root(backend)[:n, :]
             root[:, n] -= mean
             cov += weight * (root @ root.mT)
-        return Gaussian.checked(net, mean, cov, Pending(backend))
+        single = any(law.single for law in self.components)
+        return replace(Gaussian.checked(net, mean, cov, Pending(backend)), single=single)

@@ -7,7 +7,7 @@ from ._operator import Operator, export
 from ._solver import Core, Iteration, Solver
 from ._split import Split
 from ._system import Covariance, Index, System, in_memory, row_slabs
-from ._verdict import judge, judge_losses, judged_factor
+from ._verdict import judge, judge_losses, judge_rounded, judged_factor
 
 __all__ = [
     "DOUBTFUL",
@@ -29,6 +29,7 @@ __all__ = [
     "in_memory",
     "judge",
     "judge_losses",
+    "judge_rounded",
     "judged_factor",
     "many_outputs",
     "require_damping",

@@ -8,6 +8,8 @@ from .._backend import Array, Backend
 from .._linalg import DOUBTFUL, SINGULAR, Factor
 from .._status import SOUND, Cause, Code, Status
 
+_DOUBTFUL_FLOAT32 = 1e-6
+
 # Says why one network's matrix is singular (True) or nearly so (False), as the Cause's finding.
 Why = Callable[[int, bool], Cause]
 
@@ -47,6 +49,21 @@ def judge_losses(backend: Backend, count: int, losses: dict[Cause, Array]) -> St
 
     rcond = 1 / backend.at_least(xp.max(each, axis=0), 1.0)
     return judge(backend, rcond, why, measure="effective reciprocal condition")
+
+
+def judge_rounded(
+    backend: Backend, name: str, condition: Array, damping: Array, status: Status
+) -> Status:
+    """`status`, or a warning where an undamped inverse needs digits that float32 has dropped.
+
+    `condition` is that of the argument `name`, or None if it was given in float64.
+    """
+    if condition is None or status is not SOUND:
+        return status
+    finding = f"{name} is singular to within the rounding of float32"
+    cause = Cause(finding, ("compute it in float64",), 0.0)
+    rcond = backend.at_least(1 / condition + backend.cast(damping > 0), SINGULAR)
+    return judge(backend, rcond, lambda *_: cause, doubtful=_DOUBTFUL_FLOAT32)
 
 
 def judged_factor(

@@ -217,3 +217,24 @@ def test_bad_parts():
     for call in (G.part, lambda: G.part("a"), lambda: G.part(0), lambda: G.kronecker_factors("b")):
         with pytest.raises(ValueError, match="A part must be among"):
             call()
+
+
+@pytest.mark.parametrize("case", ["cov", "mixture", "noise_precision"])
+def test_a_matrix_that_is_singular_but_for_float32_warns_without_damping(arrays, case):
+    name, v = case.replace("mixture", "cov"), arrays.put(np.ones(7))
+    net = build(arrays, draw(2, 1, "Wabc", p=2) | {"W": np.ones((2, 1))})
+
+    def matrix(between, dtype):
+        given = np.array([[1, between], [between, 1]], dtype)
+        if case == "mixture":
+            return ngd.fisher(net, cov=arrays.put(np.stack([given, 2 * given])), weights=[0.5, 0.5])
+        return ngd.fisher(net, **{name: arrays.put(given)})
+
+    G = matrix(1 - 2**-23, np.float32)
+    for call in G.inverse, G.logdet, lambda: G.solve(v):
+        with pytest.warns(ngd.IllConditionedWarning, match=f"{name} is singular to within"):
+            call()
+    G.solve(v, damping=1e-3)
+    G.part("b").solve(v[:1])
+    matrix(0.999, np.float32).solve(v)
+    matrix(1 - 2**-23, np.float64).solve(v)

@@ -12,6 +12,7 @@ from ..._operators import (
     System,
     in_memory,
     judge_losses,
+    judge_rounded,
     many_outputs,
 )
 from ..._status import SOUND, Cause, Status
@@ -107,6 +108,9 @@ class GaussianMatrix(Information):
         cheap = not many_outputs(layout) and fits((core.count, core.m, core.n, core.n))
         return cheap or backend.holds(damping[:, None] * (inputs.metric - inputs.metric[0]) == 0)
 
+    def _rounded(self, damping: Array, status: Status) -> Status:
+        return judge_rounded(self.backend, "cov", self._inputs.rounded_condition, damping, status)
+
     def solver(
         self, damping: Array, method: Method, vectors: int, pending: Pending
     ) -> tuple[System, Status]:
@@ -115,7 +119,7 @@ class GaussianMatrix(Information):
         if square and not inputs.doubtful and not method.tol and pending.settle(damping == 0)[0]:
             white, status = self._white.damped(damping, method, vectors, pending)
             if status is SOUND:
-                return Unwhitened(self.net, inputs, white), status
+                return Unwhitened(self.net, inputs, white), self._rounded(damping, status)
         return self.damped(damping, method, vectors, pending)
 
     def damped(
@@ -129,4 +133,4 @@ class GaussianMatrix(Information):
         status = solver.prepare(vectors)
         lost = judge_losses(self.backend, self.layout.count, reduced.losses)
         graver = lost if lost.worst > status.worst and not status.failed else status
-        return GaussianInverse(self, self._inputs, reduced, solver), graver
+        return GaussianInverse(self, self._inputs, reduced, solver), self._rounded(damping, graver)
