@@ -60,7 +60,9 @@ def learning_curve(
 ) -> Record:
     """Online learning at infinite n, with steps of η/n, as a function of α = updates / n.
 
-    With V the weights' part of the `mean_field`, and δ the error at the hidden units::
+    With V the weights' part of the `mean_field`, and δ the error at the hidden units:
+
+    .. code-block:: text
 
         dR/dα = −η VᵀW*        dQ/dα = −η (WᵀV + VᵀW) + η² P E[δδᵀ] P
 
