@@ -50,9 +50,10 @@ test-newest test-oldest test-scipy: export CI :=
 test-newest test-oldest: test-%: %
 	$(PYTEST) $(TESTS)
 
-# Naming the files spares the others' imports.
+# Naming the files spares the others' imports. The kernels are not under test, so compile quickly.
 test-scipy: newest
-	$(BIN)/python -m pytest -q -m scipy $$(grep -rl --include='test_*.py' 'mark\.scipy' tests)
+	NUMBA_OPT=0 $(BIN)/python -m pytest -q -m scipy \
+		$$(grep -rl --include='test_*.py' 'mark\.scipy' tests)
 
 newest: | $(UV)
 	$(UV) venv --quiet --clear --python '$(NEWEST_PYTHON)' .venv-newest

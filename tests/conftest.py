@@ -1,6 +1,7 @@
 """One fixture, `arrays`, runs a test on each array library. Those tests are the contract suite."""
 
 import contextlib
+import gc
 import importlib.util
 
 import array_api_strict as strict
@@ -11,6 +12,9 @@ from tests.arrays import Arrays
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+# Numba's compiler makes millions of small objects, and each full collection walks every test too.
+gc.set_threshold(100_000, 20, 20)
 
 
 def pytest_addoption(parser):
@@ -41,6 +45,8 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("cuda"):
         items[:] = [item for item in items if "arrays" in item.fixturenames]
+    # One worker starts on the CUDA kernels, so that the two do not both compile the CPU's.
+    items.sort(key=lambda item: item.path.name != "test_compile.py")
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def test_the_list_of_kernels_is_whole(signatures):
     assert set(signatures) == {*USUAL, *OTHERS}
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
 @pytest.mark.parametrize("name", USUAL + [pytest.param(x, marks=pytest.mark.slow) for x in OTHERS])
 def test_compiles_without_spills(signatures, name, architecture):
     ptx = ptx_of(*signatures[name])

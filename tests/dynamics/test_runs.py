@@ -29,6 +29,8 @@ OPTIMIZERS = {
     "adam": Adam(0.003),
     "adaptive": AdaptiveNaturalGradient(0.003),
 }
+# The adaptive rule takes long to compile, and test_online_rules checks it on rows.
+NAMES = [pytest.param(x, marks=[pytest.mark.slow] * (x == "adaptive")) for x in OPTIMIZERS]
 FIELDS = ("steps", "loss", "Q", "R", "a", "b", "T", "diverged", "stop_step")
 
 
@@ -45,7 +47,7 @@ def assert_same(first, second):
     assert_array_equal(first.student.parameters, second.student.parameters)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_seed_fixes_each_run(name, monkeypatch):
     whole = run(OPTIMIZERS[name], [0, 10, 10, 45], runs=5)
     monkeypatch.setattr("ngd_xp._online._rule._RUN_SECONDS", 0)
@@ -54,7 +56,7 @@ def test_a_seed_fixes_each_run(name, monkeypatch):
     assert len(np.unique([*whole.loss[-1], *run(OPTIMIZERS[name], [45], rng=2).loss[0]])) == 8
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_saved_record_goes_on_bit_for_bit(name, tmp_path):
     first = run(OPTIMIZERS[name], [0, 10], batch_size=3)
     ngd.save(tmp_path / "record.npz", first)
