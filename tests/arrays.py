@@ -1,9 +1,21 @@
 """The array libraries that the contract tests run on."""
 
+import abc
 import importlib
 
 import array_api_strict as strict
 import numpy as np
+
+
+class _SupportsIndex(abc.ABC):  # noqa: B024
+    """typing's protocol, but cached. On Python 3.11 its check is most of a strict array's index."""
+
+    @classmethod
+    def __subclasshook__(cls, other):
+        return hasattr(other, "__index__")
+
+
+strict._array_object.SupportsIndex = _SupportsIndex
 
 
 class Arrays:

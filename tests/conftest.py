@@ -1,5 +1,6 @@
 """One fixture, `arrays`, runs a test on each array library. Those tests are the contract suite."""
 
+import collections
 import contextlib
 import gc
 import importlib.util
@@ -42,9 +43,16 @@ def pytest_generate_tests(metafunc):
         )
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(config, items):
     if config.getoption("cuda"):
         items[:] = [item for item in items if "arrays" in item.fixturenames]
+    seen = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("dear_on_strict") and item.callspec.params["arrays"] == "strict":
+            seen[item.function] += 1
+            if seen[item.function] % 4 != 1:
+                item.add_marker(pytest.mark.slow)
     # One worker starts on the CUDA kernels, so that the two do not both compile the CPU's.
     items.sort(key=lambda item: item.path.name != "test_compile.py")
 

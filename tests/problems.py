@@ -1,6 +1,7 @@
 """Networks and comparisons that several test files use."""
 
 import numpy as np
+import pytest
 from scipy.special import expit
 
 import ngd_xp as ngd
@@ -82,3 +83,9 @@ def reference(name):
 
 def dampings(batch):
     return np.linspace(0.01, 0.02, int(np.prod(batch))).reshape(batch)
+
+
+def cases(values, slow):
+    """A parameter's values. Those in `slow` are left to `make test-slow`."""
+    quick = [value for value in values if value not in slow]
+    return quick + [pytest.param(value, marks=pytest.mark.slow) for value in slow]

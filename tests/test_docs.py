@@ -37,7 +37,7 @@ def test_examples_run(page):
 def test_links_outside_the_site_lead_somewhere(name):
     targets = re.findall(r"\]\((?!https:)([^)]+)\)", (ROOT / name).read_text("utf-8"))
     assert targets
-    assert [target for target in targets if not (ROOT / target).exists()] == []
+    assert [target for target in targets if not (ROOT / target.split("#")[0]).exists()] == []
 
 
 def listed():

@@ -230,6 +230,7 @@ def test_query_planning_is_refused_with_a_remedy():
     )
 
 
+@pytest.mark.slow
 def test_on_a_cluster_of_two_processes():
     cluster = LocalCluster(
         n_workers=2,

@@ -16,14 +16,16 @@ from cuda.bindings import nvjitlink
 
 import ngd_xp_kernels
 from tests.cuda.mocked import launches, ptx_of
+from tests.problems import cases
 
-TEAMS = ["survey", "_planes", "damp", "respond", "factor", "sweep", "product"]
+TEAMS = ["survey", "_planes", "damp", "respond", "product"]
 THREADS = ["_pairs", "combine", "householder", "normal", "sweep"]
 USUAL = ["units", *(f"{x}_by_teams" for x in TEAMS), *(f"{x}_by_threads" for x in THREADS)]
-USUAL += ["drawn_descent", "rows_descent"]
+USUAL += ["drawn_descent"]
 # Each takes seconds to compile, and is mostly made of what the usual ones are.
 OTHERS = [f"{task}_by_threads" for task in ("survey", "assemble", "damp", "respond", "factor")]
-OTHERS += ["assemble_by_teams", "product_by_threads"]
+OTHERS += [f"{task}_by_teams" for task in ("assemble", "factor", "sweep")]
+OTHERS += ["product_by_threads", "rows_descent"]
 OTHERS += [f"{x}_{rule}" for x in ("drawn", "rows") for rule in ("natural", "adam", "adaptive")]
 
 
@@ -36,8 +38,8 @@ def test_the_list_of_kernels_is_whole(signatures):
     assert set(signatures) == {*USUAL, *OTHERS}
 
 
-@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
-@pytest.mark.parametrize("name", USUAL + [pytest.param(x, marks=pytest.mark.slow) for x in OTHERS])
+@pytest.mark.parametrize("architecture", cases(["sm_90"], slow=["sm_80"]))
+@pytest.mark.parametrize("name", cases(USUAL, slow=OTHERS))
 def test_compiles_without_spills(signatures, name, architecture):
     ptx = ptx_of(*signatures[name])
     assert ".entry" in ptx
@@ -57,13 +59,8 @@ def test_compiles_without_spills(signatures, name, architecture):
     assert sum(map(int, re.findall(rb"(\d+) bytes smem", log))) <= 48 * 1024
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "normal_by_threads",
-        *(pytest.param(x, marks=pytest.mark.slow) for x in ("units", "rows_descent")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["normal_by_threads", "units", "rows_descent"])
 def test_a_second_process_compiles_nothing_until_a_helper_changes(tmp_path, name):
     """A kernel of each driver."""
     site, ignore = tmp_path / "ngd_xp_kernels", shutil.ignore_patterns("__pycache__")

@@ -28,12 +28,18 @@ CHOSEN = [
 ACTIVATIONS = "not test_tables_by_series_and_on_a_plane or tanh or relu"
 
 
+def one_core():
+    """The simulator's threads take turns with the GIL, which is slow to pass between cores."""
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+
+
 def test_on_the_simulator():
     options = ["-q", "--cuda=simulated", "-p", "no:cacheprovider", "-k", ACTIVATIONS]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *options, *CHOSEN],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"},
+        preexec_fn=one_core if sys.platform == "linux" else None,
         capture_output=True,
         text=True,
     )

@@ -90,6 +90,7 @@ def own_or_builtin(name):
         *((phi, psi, "Wa", 2) for phi in ("erf", "relu") for psi in ("erf", "relu", "sign")),
     ],
 )
+@pytest.mark.dear_on_strict
 def test_a_teacher_with_another_activation(arrays, phi, psi, parts, p):
     ours, theirs = draw(2, 2, parts, p, batch=(2,)), draw(2, 2, parts, p, seed=1)
     ours["W"] /= 2

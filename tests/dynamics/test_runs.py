@@ -19,7 +19,7 @@ from ngd_xp.optim import (
     inverse_time,
 )
 from tests.optim.test_extension import Forwarding
-from tests.problems import assert_close
+from tests.problems import assert_close, cases
 
 N = 30
 OPTIMIZERS = {
@@ -29,8 +29,7 @@ OPTIMIZERS = {
     "adam": Adam(0.003),
     "adaptive": AdaptiveNaturalGradient(0.003),
 }
-# The adaptive rule takes long to compile, and test_online_rules checks it on rows.
-NAMES = [pytest.param(x, marks=[pytest.mark.slow] * (x == "adaptive")) for x in OPTIMIZERS]
+NAMES = cases(OPTIMIZERS, slow=["adaptive"])  # each rule compiles a loop of its own
 FIELDS = ("steps", "loss", "Q", "R", "a", "b", "T", "diverged", "stop_step")
 
 

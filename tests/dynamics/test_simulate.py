@@ -13,7 +13,7 @@ from ngd_xp.dynamics import from_overlaps, learning_curve, population_loss, simu
 from ngd_xp.optim import GradientDescent, NaturalGradient, inverse_time
 from ngd_xp_kernels.online import random
 from tests.optim.test_online_rules import RULES, rate
-from tests.problems import assert_close, draw
+from tests.problems import assert_close, cases, draw
 from tests.reference import learning, philox
 
 
@@ -47,7 +47,7 @@ def test_chi(freedom):
 COVS = {"descent": np.eye(5) + 0.4, "momentum": np.arange(1.0, 6), "natural": 2.0}
 
 
-@pytest.mark.parametrize("rule", [*RULES, "lone"])
+@pytest.mark.parametrize("rule", cases(RULES, slow=["adaptive", "lone"]))
 def test_an_explicit_run_follows_its_definition(rule):
     parts, options = draw(3, 2, "Wabc", p=2), {"activation": "gelu", "frozen": ("c",)}
     if rule == "lone":

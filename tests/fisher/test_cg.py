@@ -74,6 +74,7 @@ def test_step_counts(n, m, most):
 
 
 @pytest.mark.parametrize(("n", "m"), [(400, 150), (100, 200)])
+@pytest.mark.dear_on_strict
 def test_past_the_size_of_a_dense_core(arrays, n, m):
     """The product is checked against the definition elsewhere."""
     if arrays.name == "simulated":

@@ -9,7 +9,7 @@ import pytest
 from scipy.linalg import block_diag
 
 import ngd_xp as ngd
-from tests.problems import CUSTOM, assert_close, build, draw, two_units
+from tests.problems import CUSTOM, assert_close, build, cases, draw, two_units
 from tests.reference import definition
 from tests.reference.activations import ACTIVATIONS, POLYNOMIALS
 
@@ -64,7 +64,7 @@ def assert_accurate(actual, expected, n):
     assert np.max(np.abs(actual - expected) / roots / roots[:, None]) <= 1e-11
 
 
-@pytest.mark.parametrize("name", [*ACTIVATIONS, *CUSTOM])
+@pytest.mark.parametrize("name", cases([*ACTIVATIONS, *CUSTOM], slow=["elu", "hardtanh"]))
 def test_corners(name):
     activation = ngd.Activation(*CUSTOM[name]) if name in CUSTOM else name
     for corner, n in itertools.product(CORNERS + random_corners(12), [2, 3]):
@@ -75,15 +75,17 @@ def test_corners(name):
 
 
 @pytest.mark.parametrize("name", [*ACTIVATIONS, *POLYNOMIALS])
+@pytest.mark.dear_on_strict
 def test_corners_as_one_batch(arrays, name):
-    cases, expected = zip(*(corner_case(corner, 3, name) for corner in CORNERS), strict=True)
-    stacked = {part: np.stack([case[part] for case in cases]) for part in "Wabc"}
+    nets, expected = zip(*(corner_case(corner, 3, name) for corner in CORNERS), strict=True)
+    stacked = {part: np.stack([net[part] for net in nets]) for part in "Wabc"}
     dense = arrays.get(ngd.fisher(build(arrays, stacked, activation=name)).to_dense())
     for pair in zip(dense, expected, strict=True):
         assert_accurate(*pair, 3)
 
 
 @pytest.mark.parametrize("case", STORED, ids=lambda case: f"{case['activation']}, {case['name']}")
+@pytest.mark.dear_on_strict
 def test_stored_values(arrays, case):
     net = build(arrays, {part: case[part] for part in "Wab"}, activation=case["activation"])
     assert_close(arrays.get(ngd.fisher(net).to_dense()), case["fisher"], 1e-12)

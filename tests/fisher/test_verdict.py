@@ -34,6 +34,7 @@ SINGULAR = [
 
 @pytest.mark.parametrize(("changes", "activation", "cause"), SINGULAR)
 @pytest.mark.parametrize("n", [2, 5])
+@pytest.mark.dear_on_strict
 def test_singular_networks(arrays, changes, activation, cause, n):
     parts = network(n, **changes)
     net = build(arrays, parts, activation=activation)

@@ -183,6 +183,7 @@ def test_every_optimizer_finds_the_angles(optimizer):
 
 
 @pytest.mark.parametrize(("loss", "p"), [("logistic", None), ("softmax", 3), ("brier", 2)])
+@pytest.mark.dear_on_strict
 def test_the_default_optimizer_minimises_a_loss_on_logits(arrays, loss, p):
     teacher, rng = draw(3, 2, "Wabc", p), np.random.default_rng(0)
     x = rng.normal(size=(400, 3)) + 0.5

@@ -35,6 +35,7 @@ def least_loss(net, x, z):
     ("given", "p", "frozen"),
     [("Wab", None, ()), ("W", None, ()), ("Wabc", 2, ()), ("Wabc", 2, "ac"), ("Wabc", None, "W")],
 )
+@pytest.mark.dear_on_strict
 def test_reaches_the_least_squares_fit(arrays, given, p, frozen):
     student, x, z = problem(draw(4, 2, given, p))
     x = x * [1, 0.8, 1.2, 1] + 0.2
@@ -94,6 +95,7 @@ def test_the_units_of_the_data_do_not_matter():
 
 
 @pytest.mark.parametrize("rows", [1, 4, 300])
+@pytest.mark.dear_on_strict
 def test_constant_repeated_and_too_many_columns(arrays, rows):
     _, x, z = problem(draw(3, 2), rows)
     x = np.column_stack([x, x[:, 0] - x[:, 1], np.full(rows, 0.1), np.zeros(rows)])
