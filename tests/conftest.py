@@ -43,18 +43,31 @@ def pytest_generate_tests(metafunc):
         )
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("cuda"):
-        items[:] = [item for item in items if "arrays" in item.fixturenames]
+def _leave_dear_cases_to_the_slow_suite(items):
     seen = collections.Counter()
     for item in items:
         if item.get_closest_marker("dear_on_strict") and item.callspec.params["arrays"] == "strict":
             seen[item.function] += 1
             if seen[item.function] % 4 != 1:
                 item.add_marker(pytest.mark.slow)
-    # One worker starts on the CUDA kernels, so that the two do not both compile the CPU's.
-    items.sort(key=lambda item: item.path.name != "test_compile.py")
+
+
+def _compile_once(items):
+    """Two workers each start on a half. One then compiles the step loops, and one for CUDA."""
+    cuda = [item for item in items if item.path.name == "test_compile.py"]
+    rest = [item for item in items if item.path.name != "test_compile.py"]
+    rest.sort(key=lambda item: {"test_curvature.py": 0, "test_runs.py": 1}.get(item.path.name, 2))
+    half = len(items) // 2 + 1
+    items[:] = rest[:half] + cuda + rest[half:]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("cuda"):
+        items[:] = [item for item in items if "arrays" in item.fixturenames]
+    _leave_dear_cases_to_the_slow_suite(items)
+    yield  # -m and -k choose here
+    _compile_once(items)
 
 
 @pytest.fixture

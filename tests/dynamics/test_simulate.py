@@ -47,7 +47,7 @@ def test_chi(freedom):
 COVS = {"descent": np.eye(5) + 0.4, "momentum": np.arange(1.0, 6), "natural": 2.0}
 
 
-@pytest.mark.parametrize("rule", cases(RULES, slow=["adaptive", "lone"]))
+@pytest.mark.parametrize("rule", cases(RULES, slow=["adaptive", "first order", "lone"]))
 def test_an_explicit_run_follows_its_definition(rule):
     parts, options = draw(3, 2, "Wabc", p=2), {"activation": "gelu", "frozen": ("c",)}
     if rule == "lone":
@@ -101,7 +101,7 @@ CASES = {  # optimizer, n, m, k, the student's parts, minibatch
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases(CASES, slow=["natural, one unit"]))
 def test_reduced_runs_have_the_law_of_explicit_ones(case, monkeypatch):
     monkeypatch.setattr("ngd_xp.dynamics._course.mean_loss", lambda net, _: net.flat[:, 0])  # quick
     optimizer, n, m, k, given, size = CASES[case]
