@@ -128,16 +128,16 @@ class DampedNaturalGradient:
         return objective.penalty * (decay_of(self, state) / objective.data.mass)[:, None]
 
     def _by_data(
-        self, newton: Newton, gradient: Array, damping: Array, ridge: Array, count: bool
+        self, newton: Newton, state: DampedState, gradient: Array, ridge: Array, count: bool
     ) -> Step:
-        return newton.by_data(gradient, damping, ridge, count)
+        return newton.by_data(gradient, state.damping, ridge, count)
 
     def _step(self, newton: Newton, state: DampedState, gradient: Array, ridge: Array) -> Step:
         backend, count = newton.backend, self.weight_decay == "evidence"
         asked = (backend.cast(gradient), state.damping, ridge)
         if self.matrix == "fisher":
             return newton.by_fisher(gradient, state.damping, ridge, count)
-        whole = (*asked[:2], 0 * asked[0] if ridge is None else ridge, count)
+        whole = (state, asked[0], 0 * asked[0] if ridge is None else ridge, count)
         trusted = (state.doubts < _DOUBTS) & (self.matrix == "auto")
         always, never = backend.all_true([trusted, ~trusted])
         if never:

@@ -42,7 +42,7 @@ class Newton:
 
     def __init__(self, net: Any, objective: Any, answer: Evaluation) -> None:
         self.net, self.objective, self.backend = net, objective, net.backend
-        self._curvature = answer.curvature
+        self.answer = answer
 
     def _sample_free(
         self, damping: Array, ridge: Array, vectors: int
@@ -50,8 +50,8 @@ class Newton:
         """A product with roughly that inverse and, given `ridge`, its matrix's diagonal."""
         backend, xp, gain = self.backend, self.backend.xp, 1.0 + 0 * damping
         metric = self.objective.metric(self.net)
-        if self._curvature is not None:
-            gain = backend.at_least(backend.cast(self._curvature), _LEAST_CURVATURE)
+        if self.answer.curvature is not None:
+            gain = backend.at_least(backend.cast(self.answer.curvature), _LEAST_CURVATURE)
         if ridge is None:
             solve = metric.rough_inverse(damping / gain, vectors)
             return lambda V: backend.cast(solve(V)) / gain[:, None, None], None

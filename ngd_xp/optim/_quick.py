@@ -1,17 +1,21 @@
 """The estimators' optimizer: the default one, set to reach the statistical error soonest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from .._backend import Array
+import numpy as np
+
+from .._backend import Array, spec
 from .._checks import fits
-from .._network import Layout
-from ._damped import DampedNaturalGradient
+from .._network import Data, Layout
+from .._objective import Table
+from ._damped import DampedNaturalGradient, DampedState
 from ._evidence import FIRST_DECAY, Search
 from ._newton import Effort, Newton, Step
 
 _ROUGH = Effort(tol=0.1, steps=20, probes=1)
 _LEAST_SHARE = 0.01  # of the ridge, that is added to λ: it keeps the free biases' diagonal positive
+_ROWS_A_PARAMETER = 8  # in a sample that stands for a table of over twice as many
 
 
 def _factor_is_cheaper(layout: Layout, rows: int) -> bool:
@@ -23,11 +27,29 @@ def _factor_is_cheaper(layout: Layout, rows: int) -> bool:
     return forming + 2.5 * size**3 < 1.5e8 + products and fits((layout.count, d, size))
 
 
+def sampled(data: Data, size: int, seed: int) -> Data:
+    """About `size` rows of white inputs, weighted so that their means estimate the table's.
+
+    A row's chance grows with its weight and its leverage. So the few rows of a rare category, which
+    alone give the matrix its curvature in that column, are kept.
+    """
+    backend, x = data.backend, data.x
+    weights = backend.xp.ones_like(x[..., :1]) if data.weights is None else data.weights
+    claims = weights[..., 0] * (backend.vecdot(x, x) + x.shape[-1] + 1)
+    claims = backend.read(backend.cast(claims)).max(axis=0)
+    chances = np.minimum(size * claims / claims.sum(), 1)
+    (rows,) = np.nonzero(np.random.default_rng(seed).random(data.rows) < chances)
+    some = replace(data, weights=weights).take(rows[None, :])
+    gains = backend.put(len(rows) / (data.rows * chances[rows, None]), x.dtype)
+    return replace(some, weights=some.weights * gains)
+
+
 @dataclass(frozen=True)
 class QuickDamped(DampedNaturalGradient):
     """It steps by the cheapest form of the data's matrix, and takes γ from that same solve.
 
     That γ counts λ as a penalty, and so is a little low, which the greater caution makes up for.
+    In a tall regression the matrix is that of a sample. The loss and its gradient use every row.
     """
 
     first_decay: float = FIRST_DECAY
@@ -39,10 +61,15 @@ class QuickDamped(DampedNaturalGradient):
         return state._replace(decay=0 * state.decay + self.first_decay)
 
     def _by_data(
-        self, newton: Newton, gradient: Array, damping: Array, ridge: Array, count: bool
+        self, newton: Newton, state: DampedState, gradient: Array, ridge: Array, count: bool
     ) -> Step:
-        layout = newton.net.layout
-        damping = damping + _LEAST_SHARE * ridge[:, layout.span("a").start]
+        layout, data = newton.net.layout, newton.objective.data
+        damping = state.damping + _LEAST_SHARE * ridge[:, layout.span("a").start]
+        size = _ROWS_A_PARAMETER * layout.d
+        # With classes the curvature lies in the few rows near a boundary, which a sample misses.
+        if data.loss == spec.SQUARED and data.rows > 2 * size:
+            seed = int(newton.backend.read(state.doubts).sum())  # a poor step gets a new sample
+            newton = Newton(newton.net, Table(sampled(data, size, seed)), newton.answer)
         if _factor_is_cheaper(layout, newton.objective.rows):
             return newton.by_factor(gradient, damping, ridge, count)
         return newton.by_iteration(gradient, damping, ridge, count, _ROUGH)

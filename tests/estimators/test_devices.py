@@ -13,6 +13,7 @@ from ngd_xp._backend import Backend
 from ngd_xp.estimators import NaturalGradientClassifier as Classifier
 from ngd_xp.estimators import NaturalGradientRegressor as Regressor
 from ngd_xp.estimators import _error_bars, _starts
+from ngd_xp.optim import _quick
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -65,6 +66,13 @@ def test_every_form_of_the_error_bars(arrays, monkeypatch, tmp_path, rows, large
     ngd.save(tmp_path / "model", model)
     for moved in (model.fit(x, Y[:rows]), ngd.load(tmp_path / "model", like=x)):
         assert_allclose(arrays.get(moved.predict(x, return_std=True)[1]), expected, rtol=1e-6)
+
+
+def test_a_tall_table_is_sampled_as_on_the_host(arrays, monkeypatch):
+    monkeypatch.setattr(_quick, "_ROWS_A_PARAMETER", 2)
+    model = Regressor(2, max_iter=3, matrix="gauss-newton", random_state=0)
+    expected = model.fit(X, Y, WEIGHTS).loss_curve_
+    assert_allclose(model.fit(arrays.put(X), Y, WEIGHTS).loss_curve_, expected, rtol=1e-6)
 
 
 def test_the_table_stays_on_its_device(arrays):
