@@ -11,6 +11,7 @@ from .._errors import TooLargeError
 from .._network import Perceptron, check_loss
 from ..estimators._error_bars import ErrorBars
 from ..estimators._scaling import Scaling, on_raw_table
+from ..estimators._table import host_labels
 from ._networks import read_network, write_network
 from ._records import InconsistentError, Reader, Record, Writer, fields, require
 from ._results import read_draws, read_state, write_draws, write_state
@@ -54,6 +55,7 @@ def _read_parameters(reader: Reader, record: Any, rng: Any) -> dict[str, Any]:
 def _write_labels(writer: Writer, name: str, labels: Any) -> Any:
     if labels is None:
         return None
+    labels = host_labels(labels)
     if labels.dtype != object:
         return writer.add(name, labels)
     return [write_value(writer, f"{name}.{i}", x) for i, x in enumerate(labels.tolist())]

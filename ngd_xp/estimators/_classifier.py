@@ -8,10 +8,17 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import column_or_1d
 
-from .._backend import NUMPY, Array, on_device
+from .._backend import NUMPY, Array, Backend, on_device
 from .._network import log_softmax
 from ._base import Base
-from ._table import Table, dispatched, fetched, home_of
+from ._table import Table, dispatched, fetched, home_of, host_labels
+
+
+def _placed(labels: Array, backend: Backend) -> Array:
+    """Only numbers can go to a device."""
+    if backend is NUMPY or labels.dtype.kind not in "biuf":
+        return labels
+    return backend.put(labels, getattr(backend.xp, labels.dtype.name))
 
 
 class NaturalGradientClassifier(Base, ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -50,6 +57,12 @@ class NaturalGradientClassifier(Base, ClassifierMixin, BaseEstimator):  # type: 
             )
         self._loss = "logistic" if self._several or len(known) == 2 else "softmax"
 
+    def _table(self, X: Any, y: Any, sample_weight: Any, first: bool, classes: Any = None) -> Table:
+        table = super()._table(X, y, sample_weight, first, classes)
+        if first:
+            self.classes_ = _placed(self.classes_, dispatched(y))
+        return table
+
     def _encode(self, X: Array, y: Array, sample_weight: Any, first: bool, classes: Any) -> Table:
         y = y.toarray() if hasattr(y, "toarray") else y
         y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
@@ -65,19 +78,20 @@ class NaturalGradientClassifier(Base, ClassifierMixin, BaseEstimator):  # type: 
         if first:
             # Rows of weight zero add no class, unless a resampling has left only one.
             self._learn_classes(y if len(np.unique(y)) > 1 else labels, classes)
-        elif y.ndim == 1 and not (classes is None or np.array_equal(classes, self.classes_)):
-            raise ValueError(f"classes must stay {self.classes_.tolist()}; got {classes.tolist()}.")
+        known = host_labels(self.classes_)
+        if y.ndim == 1 and not (classes is None or np.array_equal(classes, known)):
+            raise ValueError(f"classes must stay {known.tolist()}; got {classes.tolist()}.")
         if self._several != (y.ndim == 2):
             raise ValueError(f"y must have as many axes as in the first fit; got shape {y.shape}.")
         if self._several:
             return Table(X, y.astype(np.float32), weights)
-        if new := set(np.unique(y).tolist()) - set(self.classes_.tolist()):
+        if new := set(np.unique(y).tolist()) - set(known.tolist()):
             raise ValueError(
                 f"y has the labels {sorted(new)}, which are not among the classes "
-                f"{self.classes_.tolist()}. List all classes in the first partial_fit, or call fit "
+                f"{known.tolist()}. List all classes in the first partial_fit, or call fit "
                 "with warm_start=False."
             )
-        z = (y[:, None] == self.classes_).astype(np.float32)
+        z = (y[:, None] == known).astype(np.float32)
         return Table(X, z if self._loss == "softmax" else z[:, 1], weights)
 
     def _decide(self, logits: Array) -> Array:
@@ -110,14 +124,13 @@ class NaturalGradientClassifier(Base, ClassifierMixin, BaseEstimator):  # type: 
     def predict(self, X: Any) -> Any:
         """The likeliest class of each row or, for several labels a row, 0 or 1 for each."""
         x = self._inputs(X, "predict")
-        chosen, backend, classes = self._decide(self._net(x)), self._net.backend, self.classes_
+        chosen, backend = self._decide(self._net(x)), self._net.backend
         if self._several:
             return chosen
-        if backend is NUMPY or classes.dtype.kind not in "biuf":
+        classes = _placed(host_labels(self.classes_), backend)
+        if home_of(classes) is NUMPY:
             return classes[backend.read(chosen)]
-        return backend.xp.take(
-            backend.put(classes, getattr(backend.xp, classes.dtype.name)), chosen
-        )
+        return backend.xp.take(classes, chosen)
 
     def _log_chances(self, logits: Array) -> Array:
         backend = self._net.backend

@@ -21,6 +21,10 @@ def dispatched(X: Any) -> Backend:
     return home_of(X) if get_config()["array_api_dispatch"] else NUMPY
 
 
+def host_labels(labels: Array) -> Array:
+    return home_of(labels).read(labels)
+
+
 def host_parts(net: Perceptron) -> Parts:
     """In float64."""
     return Parts(*(NUMPY.cast(net.backend.read(part)) for part in net.parts))

@@ -85,3 +85,18 @@ def test_the_table_stays_on_its_device(arrays):
     if arrays.name != "numpy":
         with pytest.raises(ValueError, match=r"predict\(\) must use the same namespace and device"):
             model.predict(X)
+
+
+@pytest.mark.parametrize("x_too", [True, False])
+def test_the_classes_are_where_y_was(arrays, tmp_path, x_too):
+    labels = np.where(Y > 0, 7, -2)
+    x, y = arrays.put(X) if x_too else X, arrays.put(labels)
+    model = Classifier(2, max_iter=2, random_state=0).fit(x, y).partial_fit(x, y, classes=y)
+    assert type(model.classes_) is type(y) and model.classes_.device == y.device
+    assert_array_equal(arrays.get(model.classes_), [-2, 7])
+    ngd.save(tmp_path / "model", model)
+    loaded = ngd.load(tmp_path / "model")
+    assert_array_equal(loaded.classes_, np.array([-2, 7]), strict=True)
+    host = Classifier(2, max_iter=2, random_state=0).fit(X, labels).partial_fit(X, labels)
+    assert_array_equal(loaded.predict(X), host.predict(X))
+    assert model.score(x, y) == host.score(X, labels)
