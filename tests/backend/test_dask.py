@@ -213,6 +213,7 @@ def test_bad_input():
         ngd.fisher(net).to_scipy()
 
 
+@pytest.mark.skipif(dask.__version__ == "2025.1.0", reason="it cannot import with that setting")
 def test_query_planning_is_refused_with_a_remedy():
     """Dask reads the setting once, when it is imported."""
     code = """

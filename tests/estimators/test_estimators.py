@@ -54,7 +54,8 @@ def table(rows=300, seed=0, noise=0.05):
 )
 def test_the_conventions(estimator, check, monkeypatch):
     monkeypatch.setenv("SCIPY_ARRAY_API", "1")  # or the checks of dispatch are skipped
-    check(estimator)
+    with strict.ArrayAPIStrictFlags():  # scikit-learn 1.6 lowers the API's version for good
+        check(estimator)
 
 
 @unsettled
