@@ -92,7 +92,8 @@ def test_the_classes_are_where_y_was(arrays, tmp_path, x_too):
     labels = np.where(Y > 0, 7, -2)
     x, y = arrays.put(X) if x_too else X, arrays.put(labels)
     model = Classifier(2, max_iter=2, random_state=0).fit(x, y).partial_fit(x, y, classes=y)
-    assert type(model.classes_) is type(y) and model.classes_.device == y.device
+    assert type(model.classes_) is type(y)
+    assert model.classes_.device == y.device
     assert_array_equal(arrays.get(model.classes_), [-2, 7])
     ngd.save(tmp_path / "model", model)
     loaded = ngd.load(tmp_path / "model")
