@@ -52,7 +52,7 @@ class Probing:
         """The number of such samples, (B, k), whose mean would meet the tolerance."""
         allowed = self.rtol * np.maximum(np.abs(samples.mean(axis=1)), floor)
         with np.errstate(all="ignore"):
-            ratios = np.nan_to_num(samples.std(axis=1, ddof=1) / allowed).clip(max=1e9)
+            ratios = np.nan_to_num(_scatter(samples) / allowed).clip(max=1e9)
         return math.ceil(float(ratios.max(initial=0)) ** 2)
 
     def _finish(
@@ -65,7 +65,7 @@ class Probing:
                     f"rtol={self.rtol:g}, more than the matrix has rows. Raise rtol=."
                 )
             samples = np.concat([samples, more(min(wanted - taken + 4, taken))], axis=1)
-        error = samples.std(axis=1, ddof=1) / math.sqrt(samples.shape[1])
+        error = _scatter(samples) / math.sqrt(samples.shape[1])
         return self.backend.put(samples.mean(axis=1)), self.backend.put(error)
 
     def trace(self, times: Map, known: Array) -> tuple[Array, Array]:
@@ -137,6 +137,11 @@ class Probing:
             f"The log-determinant's quadrature had not settled after {_MOST_STEPS} steps. Take "
             "the negative of inverse(damping).estimate_logdet(), with more damping."
         )
+
+
+def _scatter(samples: Host) -> Host:
+    """Widened by the deviation of Student's t, so that an error over it has unit variance."""
+    return samples.std(axis=1, ddof=3)
 
 
 def _log_moments(alphas: Host, betas: Host) -> Host:
