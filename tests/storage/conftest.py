@@ -1,0 +1,8 @@
+"""A place for a file."""
+
+import pytest
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "saved"
