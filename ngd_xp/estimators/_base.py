@@ -26,6 +26,7 @@ from ..optim._quick import QuickDamped
 from ._descent import Problem
 from ._error_bars import ErrorBars
 from ._online import REMEMBERED_ROWS, one_pass
+from ._opening import opening
 from ._scaling import Scaling, Scalings, on_raw_table, rescaled, standardised
 from ._starts import drawn, escaped, revived
 from ._table import FLOATS, Table, dispatched, fetched, home_of, on_host
@@ -243,12 +244,13 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             if self._loss != "squared":
                 optimizer = dataclasses.replace(optimizer, first_decay=_FIRST_DECAY_OF_CLASSES)
             settings: tuple[DampedNaturalGradient, str | Activation] = optimizer, self.activation
+            opens = first
             if first:
                 self.loss_curve_, self._state = [], None
             elif (last := self._same_settings()) and all(
                 map(Scaling.matches, scaled, self._scaled)
             ):
-                settings, scaled = last, self._scaled
+                settings, scaled, opens = last, self._scaled, self._state is None
             else:
                 net = revived(rescaled(net, self._scaled, scaled, self._seen[0]), rng)
                 self._state = None
@@ -262,12 +264,13 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
                 verbose=self.verbose,
                 score=held and functools.partial(self._held_out, standardised(held, scaled, net)),
             )
-            descent = problem.descend(net, self.max_iter, self._state)
+            rough = opening(problem, net, len(self.loss_curve_)) if opens else ()
+            descent = problem.descend(net, self.max_iter, self._state, rough)
             if first and held is None and descent.finished:
                 descent = escaped(descent, self.max_iter, rng)
-            self._adopt(descent.result.net, scaled, descent.losses)
-            self._state, self._online, self._settings = descent.result.state, None, settings
-            self._seen, self.alpha_ = table.totals(), problem.alpha(descent.result)
+            net, used, self._state, self.alpha_, _, _ = descent.place
+            self._adopt(net, scaled, descent.losses)
+            self._online, self._settings, self._seen = None, (used, settings[1]), table.totals()
             self.validation_scores_ = descent.scores or None
             self.best_validation_score_ = max(descent.scores, default=None)
             self._recent = table.thinned(_window(table))

@@ -1,9 +1,11 @@
-"""One call of `train` on a standardised table, and when it stops."""
+"""One run of iterations on a standardised table, and when it stops."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._network import Perceptron
 from .._train import TrainResult, train
@@ -12,6 +14,26 @@ from ..optim._damped import decay_of
 from ._table import Table
 
 _STANDARD_TOL = 1e-4  # the `tol` that stands for one standard error
+
+
+class Place(NamedTuple):
+    """Where an iteration has led, and what `train` needs to go on from there."""
+
+    net: Perceptron
+    optimizer: DampedNaturalGradient
+    state: Any  # None until `train` has made a step
+    alpha: float
+    loss: float  # without the penalty
+    energy: float  # ‖W‖² + ‖a‖²
+
+    @classmethod
+    def of(cls, optimizer: DampedNaturalGradient, result: TrainResult) -> "Place":
+        backend, xp, (W, a, _, _) = result.net.backend, result.net.backend.xp, result.net.parts
+        alpha = decay_of(optimizer, result.state.optimizer)[0]
+        numbers = map(backend.cast, (alpha, result.loss[-1], xp.sum(W * W) + xp.sum(a * a)))
+        return cls(
+            result.net, optimizer, result.state, *backend.read(xp.stack([*numbers])).tolist()
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,31 +47,43 @@ class Problem:
     verbose: bool
     score: Callable[[Perceptron], float] | None = None  # on rows that are held out
 
-    def alpha(self, result: TrainResult) -> float:
-        return float(result.net.backend.read(decay_of(self.optimizer, result.state.optimizer))[0])
+    def penalised(self, loss: float, energy: float, alpha: float) -> float:
+        return loss + alpha * energy / (2 * self.mass)
 
-    def losses(self, result: TrainResult, alpha: float) -> tuple[float, float]:
-        """Without the penalty, and with it."""
-        backend, xp, (W, a, _, _) = result.net.backend, result.net.backend.xp, result.net.parts
-        loss, energy = backend.read(xp.stack([result.loss[-1], xp.sum(W * W) + xp.sum(a * a)]))
-        return float(loss), float(loss) + alpha * float(energy) / (2 * self.mass)
-
-    def descend(self, net: Perceptron, iterations: int, state: Any = None) -> "Descent":
-        descent, (x, z, weights) = Descent(self), self.table
-        options: dict[str, Any] = {"optimizer": self.optimizer, "loss": self.loss, "tol": 0}
-        options |= {"sample_weight": weights, "state": state, "progress": False}
-        train(net, x, z, epochs=iterations, callback=descent, **options)
+    def descend(
+        self, net: Perceptron, iterations: int, state: Any = None, opening: Iterable[Place] = ()
+    ) -> "Descent":
+        """Take the iterations of `opening` while it has any, and leave the rest to `train`."""
+        descent, optimizer, (x, z, weights) = Descent(self), self.optimizer, self.table
+        with np.errstate(all="ignore"):  # a step that overflows is refused
+            for place in opening:
+                net, optimizer, iterations = place.net, place.optimizer, iterations - 1
+                if descent.ends_at(place) or not iterations:
+                    return descent
+        train(
+            net,
+            x,
+            z,
+            optimizer=optimizer,
+            loss=self.loss,
+            epochs=iterations,
+            tol=0,
+            sample_weight=weights,
+            state=state,
+            callback=lambda result: descent.ends_at(Place.of(optimizer, result)),
+            progress=False,
+        )
         return descent
 
 
 @dataclass
 class Descent:
-    """The callback of `train`. It keeps the last result, or the one that scored best."""
+    """It keeps the last place, or the one that scored best."""
 
     problem: Problem
     losses: list[float] = field(default_factory=list)  # with the penalty
     scores: list[float] = field(default_factory=list)
-    result: TrainResult = field(init=False)
+    place: Place = field(init=False)
     finished: bool = False
     exact: bool = False  # whether the residuals are below `tol`
     idle: int = 0  # iterations in a row that gained under `tol`, in the loss or the score
@@ -67,19 +101,20 @@ class Descent:
         still = max(window) - min(window) < problem.tol / _STANDARD_TOL * error
         return still and len(window) > problem.patience
 
-    def __call__(self, result: TrainResult) -> bool:
+    def ends_at(self, place: Place) -> bool:
+        """Take note of an iteration."""
         problem = self.problem
-        bare, loss = problem.losses(result, problem.alpha(result))
+        loss = problem.penalised(place.loss, place.energy, place.alpha)
         self.losses.append(loss)
         line = f"Iteration {len(self.losses)}, loss = {loss:.8f}"
         if problem.score is None:
             # A rise is a move too: the loss rises while the evidence rule raises the penalty.
             moved = len(self.losses) == 1 or abs(loss - self.losses[-2]) >= problem.tol
-            self.exact = 2 * bare < problem.tol**2
-            self.result, self.finished = result, self.exact or self._statistically_still()
+            self.exact = 2 * place.loss < problem.tol**2
+            self.place, self.finished = place, self.exact or self._statistically_still()
         else:
-            record, score = max(self.scores, default=-math.inf), problem.score(result.net)
-            self.result = result if score > record or not self.scores else self.result
+            record, score = max(self.scores, default=-math.inf), problem.score(place.net)
+            self.place = place if score > record or not self.scores else self.place
             self.scores.append(score)
             line = f"{line}, validation score = {score:.6f}"
             moved = score >= record + problem.tol

@@ -66,27 +66,27 @@ def _pruned(net: Perceptron, m: int, x: Array) -> Perceptron:
 def _gain(old: Descent, new: Descent) -> float:
     """In nats of the penalised likelihood, at the old α."""
     problem, tiny = old.problem, np.finfo(np.float64).tiny
-    alpha = problem.alpha(old.result)
-    before, after = (problem.losses(each.result, alpha)[1] for each in (old, new))
+    places = old.place, new.place
+    before, after = (problem.penalised(x.loss, x.energy, old.place.alpha) for x in places)
     if problem.loss != "squared":
         return problem.mass * (before - after)
-    outputs: int = old.result.net.layout.p
+    outputs: int = old.place.net.layout.p
     return problem.mass * outputs / 2 * math.log((before + tiny) / (after + tiny))
 
 
 def escaped(best: Descent, iterations: int, rng: np.random.Generator) -> Descent:
     """A better fit of the same width, if `best` is in a local minimum that a wider one avoids."""
-    problem, layout = best.problem, best.result.net.layout
+    problem, layout = best.problem, best.place.net.layout
     extra, x = max(_EXTRA, layout.m), problem.table.thinned(_ROWS).x
     for _ in range(_ATTEMPTS if layout.m <= _NARROW else 0):
         if best.exact:
             break
         if problem.verbose:
             print(f"Trying {extra} more units, to prune them again.")
-        wide = problem.descend(_widened(best.result.net, extra, rng), _ITERATIONS)
+        wide = problem.descend(_widened(best.place.net, extra, rng), _ITERATIONS)
         if _gain(best, wide) < layout.n + layout.p + 1:  # twice what one more unit gains by chance
             break
-        narrow = problem.descend(_pruned(wide.result.net, layout.m, x), iterations)
+        narrow = problem.descend(_pruned(wide.place.net, layout.m, x), iterations)
         if _gain(best, narrow) < 1:
             break
         best = narrow

@@ -4,7 +4,7 @@ import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from .._backend import Array, on_device, sharded, spec
+from .._backend import Array, Backend, on_device, sharded, spec
 from .._checks import as_number
 from .._models import within_range
 from .._network import Evaluation
@@ -175,7 +175,7 @@ class DampedNaturalGradient:
         answer = known[1] if known and known[0] is net else table.evaluate(net)
         trial, tried, kept, quality, determined = self._trial(net, answer, state, table)
 
-        shrink = backend.at_least(1 - (2 * backend.at_most(quality, 1.0) - 1) ** 3, 1 / 3)
+        shrink = nielsen(backend, quality)
         damping = backend.at_least(damping * xp.where(kept, shrink, growth), _LEAST_DAMPING)
         damping = backend.at_most(damping, _MOST_DAMPING)
         growth = xp.where(kept, xp.full_like(growth, 2), backend.at_most(2 * growth, _MOST_DAMPING))
@@ -196,6 +196,11 @@ class DampedNaturalGradient:
         table.remember(net, answer)
         known = None if table is objective else (net, answer)
         return net, DampedState(damping, growth, decay, doubts, rises, self.needs, known)
+
+
+def nielsen(backend: Backend, quality: Array) -> Array:
+    """What a step that is kept multiplies the damping by."""
+    return backend.at_least(1 - (2 * backend.at_most(quality, 1.0) - 1) ** 3, 1 / 3)
 
 
 def decay_of(optimizer: DampedNaturalGradient, state: DampedState) -> Array:
