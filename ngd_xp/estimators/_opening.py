@@ -21,7 +21,7 @@ from ._descent import Place, Problem
 
 # Rows for each parameter: in the first sample, added in an iteration, at most, and in the table.
 _FIRST_ROWS, _MORE_ROWS, _MOST_ROWS, _TALL = 2.5, 0.25, 8, 6
-_MOST_PARAMETERS = 500  # with more, steps by the sample-free matrix gain sooner
+_MOST_PARAMETERS = 300  # with more, on some thousand rows, a sample-free step is the cheaper
 _BOLDNESS = 3.0  # the damping is this much less than the optimizer would take over with
 _READOUT = 0.02  # the output layer's share of the damping: the loss is quadratic in it
 _TRIES, _RISE = 3, 4.0  # in an iteration, and what a refusal multiplies the damping by
