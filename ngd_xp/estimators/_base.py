@@ -218,10 +218,12 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
         arrays = table.z, net(table.x), table.weights
         return self._score(*(None if x is None else net.backend.read(x) for x in arrays))
 
-    def _same_settings(self) -> tuple[DampedNaturalGradient, str | Activation] | None:
-        """Those of the last `fit`, unless they have been changed."""
+    def _last_optimizer(self) -> DampedNaturalGradient | None:
+        """That of the last `fit`, unless the settings have been changed."""
         last, asked = self._settings, (self.matrix, self.alpha, self.activation)
-        return last if last and (last[0].matrix, last[0].weight_decay, last[1]) == asked else None
+        if last and (last[0].matrix, last[0].weight_decay, last[1]) == asked:
+            return last[0]
+        return None
 
     @on_device
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -234,7 +236,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
         sample_weight : array-like, (N,), optional
             A weight of 2 counts a row twice.
         """
-        optimizer, rng = self._optimizer(), self._generator()
+        new, rng = self._optimizer(), self._generator()
         first = not (self.warm_start and self.__sklearn_is_fitted__())
         with _undone_on_failure(self):
             table, held = self._table(X, y, sample_weight, first), None
@@ -242,15 +244,15 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
                 table, held = self._split(table, rng)
             scaled, net = self._scalings(table, extend=False), self._start(table, first, rng)
             if self._loss != "squared":
-                optimizer = dataclasses.replace(optimizer, first_decay=_FIRST_DECAY_OF_CLASSES)
-            settings: tuple[DampedNaturalGradient, str | Activation] = optimizer, self.activation
+                new = dataclasses.replace(new, first_decay=_FIRST_DECAY_OF_CLASSES)
+            optimizer: DampedNaturalGradient = new
             opens = first
             if first:
                 self.loss_curve_, self._state = [], None
-            elif (last := self._same_settings()) and all(
+            elif (last := self._last_optimizer()) and all(
                 map(Scaling.matches, scaled, self._scaled)
             ):
-                settings, scaled, opens = last, self._scaled, self._state is None
+                optimizer, scaled, opens = last, self._scaled, self._state is None
             else:
                 net = revived(rescaled(net, self._scaled, scaled, self._seen[0]), rng)
                 self._state = None
@@ -258,7 +260,7 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
                 table=standardised(table, scaled, net),
                 loss=self._loss,
                 mass=table.mass(),
-                optimizer=settings[0],
+                optimizer=optimizer,
                 tol=self.tol,
                 patience=self.n_iter_no_change,
                 verbose=self.verbose,
@@ -268,9 +270,11 @@ class Base(BaseEstimator, ABC):  # type: ignore[misc]
             descent = problem.descend(net, self.max_iter, self._state, rough)
             if first and held is None and descent.finished:
                 descent = escaped(descent, self.max_iter, rng)
-            net, used, self._state, self.alpha_, _, _ = descent.place
-            self._adopt(net, scaled, descent.losses)
-            self._online, self._settings, self._seen = None, (used, settings[1]), table.totals()
+            place = descent.place
+            self._adopt(place.net, scaled, descent.losses)
+            self._state, self._online = place.state, None
+            self._settings = place.optimizer, self.activation
+            self._seen, self.alpha_ = table.totals(), place.alpha
             self.validation_scores_ = descent.scores or None
             self.best_validation_score_ = max(descent.scores, default=None)
             self._recent = table.thinned(_window(table))
